@@ -1,0 +1,83 @@
+"""Reading what people type and save, and showing their text without obeying it."""
+
+import codecs
+import math
+import re
+from typing import SupportsFloat
+
+from lrd._errors import Refused
+
+_DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_COMMA_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_QUOTES = "\"'“”‘’"
+
+
+def decode(data: bytes) -> str:
+    """Text from UTF-8 or UTF-16, with or without a BOM, with every line ending made `\\n`."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise Refused(f"byte {error.start} is not UTF-8 or UTF-16 text", "Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def number(value: object, name: str) -> float:
+    """A finite float from a Python, NumPy or torch scalar, or from text such as `1e-4` or `0,005`."""
+    if isinstance(value, str):
+        result = _number_from_text(value, name)
+    elif isinstance(value, SupportsFloat) and not isinstance(value, bool):
+        try:
+            result = float(value)
+        except (OverflowError, TypeError, ValueError, RuntimeError):
+            result = math.nan
+    else:
+        result = math.nan
+    if not math.isfinite(result):
+        raise Refused(
+            f"{name} must be a finite number, not {quoted(value)}", "Write it like 0.5, 1e-4 or 0.0001."
+        )
+    return result + 0.0  # turns -0.0 into 0.0
+
+
+def non_negative(value: object, name: str) -> float:
+    result = number(value, name)
+    if result < 0:
+        raise Refused(f"{name} must be 0 or more, not {result:g}", "Drop the minus sign in front.")
+    return result
+
+
+def _number_from_text(value: str, name: str) -> float:
+    text = value.strip().strip(_QUOTES).strip().replace("−", "-")
+    if _COMMA_OR_THOUSANDS.fullmatch(text):
+        raise Refused(
+            f"{name} {text} is ambiguous: the comma may mark decimals or thousands",
+            f"Write {text.replace(',', '.')} or {text.replace(',', '')}.",
+        )
+    text = text.replace(",", ".")
+    return float(text) if len(text) <= 400 and _DECIMAL.fullmatch(text) else math.nan
+
+
+def plain(text: str) -> str:
+    """One line that no terminal interprets: control characters are shown as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quoted(value: object) -> str:
+    """A value as an error message shows it: short, and on one line."""
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):
+        text = f"a huge {type(value).__name__}"
+    return plain(text if len(text) <= 60 else text[:57] + "...")
+
+
+def rate_text(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:.2e}"

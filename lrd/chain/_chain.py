@@ -1,0 +1,66 @@
+"""The chain: links in order of priority."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from lrd._errors import Refused
+from lrd._text import non_negative, quoted
+from lrd.chain._link import File, Link, Progress, Setting, Socket
+from lrd.chain._positions import Units, count
+from lrd.chain._schedule import Schedule
+
+
+class Chain(msgspec.Struct, frozen=True):
+    """Links, highest priority first. At each step the highest link that answers decides.
+
+    `lr` is the peak rate; left out, it is the optimizer's own. `File()` goes first and `Socket()` right
+    after it, unless `links` places them.
+
+    >>> from lrd.chain import MultiStep, Warmup
+    >>> chain = Chain([Warmup(length=4), MultiStep(milestones=[10], gamma=0.5)], lr=0.4)
+    >>> [chain.rate(step) for step in (1, 4, 10)]
+    [0.1, 0.4, 0.2]
+    """
+
+    links: Sequence[Link] = ()
+    lr: float | None = None
+    steps_per_epoch: int | None = None
+    total_steps: int | None = None
+    signal_file: str | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "links", _with_live_links(self.links))
+        for name, check in ("lr", non_negative), ("steps_per_epoch", count), ("total_steps", count):
+            if getattr(self, name) is not None:
+                force_setattr(self, name, check(getattr(self, name), name))
+
+    def rate(self, step: int, *, lr: float | None = None) -> float:
+        """The un-overridden rate at `step`. `lr` stands for the optimizer's own rate."""
+        return self._bind(lr).rate(count(step, "step", least=0))
+
+    def _bind(
+        self, lr: float | None, units: Units | None = None, progress: Progress | None = None
+    ) -> Schedule:
+        """The chain's own `lr` wins over the optimizer's; the run's units win over the chain's."""
+        peak = lr if self.lr is None else self.lr
+        if peak is None:
+            raise Refused("the chain has no peak rate", "Give lr, which stands for the optimizer's rate.")
+        per_epoch, total = units or Units()
+        units = Units(per_epoch or self.steps_per_epoch, total or self.total_steps)
+        return Schedule(self.links, Setting(peak, units, progress or Progress()))
+
+
+def _with_live_links(given: Sequence[Link]) -> tuple[Link, ...]:
+    if not isinstance(given, list | tuple) or not all(isinstance(link, Link) for link in given):
+        raise Refused(f"a chain takes a list of links, not {quoted(given)}", "Write Chain([Warmup(500)]).")
+    links = list(given)
+    for kind in "file", "socket", "plateau":
+        if sum(link.kind == kind for link in links) > 1:
+            raise Refused(f"the chain has more than one {kind} link", "Keep one.")
+    if File() not in links:
+        links.insert(0, File())
+    if Socket() not in links:
+        links.insert(links.index(File()) + 1, Socket())
+    return tuple(links)

@@ -1,0 +1,70 @@
+"""A chain bound to one run: its units resolved, its peak rate fixed."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from lrd._errors import Refused
+from lrd.chain._link import Curve, Link, Modifier, Setting
+from lrd.chain._plateau import Counters, Plateau
+
+
+class Schedule:
+    """The un-overridden rate of the fastest group at every step."""
+
+    def __init__(self, links: Sequence[Link], setting: Setting) -> None:
+        self.links = tuple(links)
+        self.lr, self.units, self.progress = setting
+        self.rules = tuple(_bind(link, setting) for link in links)
+        curves = [rule for rule in self.rules if isinstance(rule, Curve)]
+        always_answers = any(curve.until == math.inf for curve in curves)
+        self.peak = max([curve.peak for curve in curves] + ([] if always_answers else [self.lr]))
+        self.timed = any(curve.timed for curve in curves)
+        self._refuse_buried_live_links()
+
+    def rate(self, step: int) -> float:
+        return self.segment(step)[0](step)
+
+    def segment(self, step: int, top: int = 0) -> tuple[Callable[[int], float], float]:
+        """The rule of the links from `top` down that holds at `step`, and the step at which it gives way."""
+        for index in range(top, len(self.rules)):
+            rule = self.rules[index]
+            if isinstance(rule, Modifier):
+                modify, (beneath, until) = rule.rate, self.segment(step, index + 1)
+                return (lambda step: modify(beneath(step))), until  # noqa: B023 (the loop ends here)
+            if rule is not None and step < rule.until:
+                return rule.rate, rule.until
+        return (lambda step: self.lr), math.inf
+
+    def source(self, step: int) -> str:
+        """The kind of the link that decides at `step`, or "optimizer"."""
+        for link, rule in zip(self.links, self.rules, strict=True):
+            if isinstance(rule, Modifier) and self.progress.cut != 1:
+                return link.kind
+            if isinstance(rule, Curve) and step < rule.until:
+                return link.kind
+        return "optimizer"
+
+    def observe(self, counters: Counters, value: float, step: int) -> Counters:
+        """The plateau counters after a metric that was recorded just before `step`."""
+        for index, link in enumerate(self.links):
+            if isinstance(link, Plateau) and step >= self.units.steps(link.start, "start"):
+                return link._observe(counters, value, beneath=self.segment(step, index + 1)[0](step))
+        return counters
+
+    def _refuse_buried_live_links(self) -> None:
+        cover = None
+        for link, rule in zip(self.links, self.rules, strict=True):
+            if rule is None and cover:
+                raise Refused(
+                    f"the {link.kind} link lies beneath {cover}, which always answers, so it would never apply",
+                    f"Move {link.kind} above {cover}, or leave it out.",
+                )
+            if isinstance(rule, Curve) and rule.until == math.inf:
+                cover = cover or link.kind
+
+
+def _bind(link: Link, setting: Setting) -> Curve | Modifier | None:
+    try:
+        return link._bind(setting)
+    except Refused as refusal:
+        raise refusal._at(f"the {link.kind} link") from None

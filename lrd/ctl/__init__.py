@@ -1,0 +1,1 @@
+"""The `lrctl` command. Private: programs use `lrd.Control`, or `--json`."""

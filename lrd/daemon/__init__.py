@@ -1,0 +1,1 @@
+"""The `lrd` daemon. Private: its interfaces are the command line, the socket and the signal files."""
