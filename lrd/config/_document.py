@@ -1,0 +1,95 @@
+"""A TOML, YAML or JSON file as plain data, within the limits on size and depth."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lrd._errors import Refused
+from lrd._files import read_regular
+from lrd._text import decode, plain, quoted
+from lrd.config._values import MAX_BYTES, MAX_DEPTH, Tagged, mapping, too_deep
+
+__all__ = ["Tagged", "read_document"]
+
+# tomllib takes quadratic time over the parts of a dotted key, so a long one is caught before it parses.
+_DEEP_TOML_KEY = re.compile(
+    r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.)""" + f"{{{MAX_DEPTH}}}",
+    re.MULTILINE,
+)
+_LOOKS_LIKE_TOML = re.compile(r"^[ \t]*+(\[\[?[ \t]*+[a-z]++[ \t]*+\]|[\w.-]++[ \t]*+=)", re.MULTILINE)
+
+
+def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's top-level mapping: dicts, lists, scalars and `Tagged` values. Errors name the file."""
+    try:
+        return _parse(_read(Path(path)), Path(path).suffix.lower())
+    except Refused as refusal:
+        raise refusal._at(plain(os.fspath(path))) from None
+
+
+def _read(path: Path) -> str:
+    try:
+        data, _ = read_regular(path.expanduser(), MAX_BYTES)
+    except (OSError, ValueError, RuntimeError) as error:
+        if isinstance(error, Refused):
+            raise
+        reason = getattr(error, "strerror", None) or error
+        raise Refused(f"cannot read it ({reason})", "Check the path and its permissions.") from None
+    return decode(data)
+
+
+def _parse(text: str, suffix: str) -> dict[str, Any]:
+    if not text.strip():
+        raise Refused("it is empty", "Write a schedule in it.")
+    language = _SUFFIXES.get(suffix) or _guess_language(text)
+    try:
+        document = _PARSERS[language](text)
+    except Refused:
+        raise
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
+        raise Refused(f"it is not valid {language}: {plain(str(error)[:200])}", "Mend that place.") from None
+    if not isinstance(document, dict):
+        raise Refused(f"it holds {quoted(document)}, not keys with values", "See docs/schedule-files.md.")
+    _check_depth(document)
+    return document
+
+
+def _guess_language(text: str) -> str:
+    if text.lstrip().startswith("{"):
+        return "JSON"
+    return "TOML" if _LOOKS_LIKE_TOML.search(text) else "YAML"
+
+
+def _parse_toml(text: str) -> Any:
+    if _DEEP_TOML_KEY.search(text):
+        raise too_deep()
+    return tomllib.loads(text)
+
+
+def _parse_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=mapping)
+
+
+def _parse_yaml(text: str) -> Any:
+    from lrd.config._yaml import parse_yaml  # PyYAML is slow to import
+
+    return parse_yaml(text)
+
+
+def _check_depth(document: dict[str, Any]) -> None:
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep()
+
+
+_SUFFIXES = {".toml": "TOML", ".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}
+_PARSERS: dict[str, Callable[[str], Any]] = {"TOML": _parse_toml, "JSON": _parse_json, "YAML": _parse_yaml}
