@@ -1,6 +1,7 @@
 """The chain: links in order of priority."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -10,6 +11,8 @@ from lrd._text import non_negative, quoted
 from lrd.chain._link import File, Link, Progress, Setting, Socket
 from lrd.chain._positions import Units, count
 from lrd.chain._schedule import Schedule
+
+_ONE_OF_A_KIND = ("file", "socket", "plateau")
 
 
 class Chain(msgspec.Struct, frozen=True):
@@ -32,13 +35,16 @@ class Chain(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         force_setattr(self, "links", _with_live_links(self.links))
-        for name, check in ("lr", non_negative), ("steps_per_epoch", count), ("total_steps", count):
+        checks: dict[str, Callable[[object, str], object]]
+        checks = {"lr": non_negative, "steps_per_epoch": count, "total_steps": count, "signal_file": _path}
+        for name, check in checks.items():
             if getattr(self, name) is not None:
                 force_setattr(self, name, check(getattr(self, name), name))
 
     def rate(self, step: int, *, lr: float | None = None) -> float:
         """The un-overridden rate at `step`. `lr` stands for the optimizer's own rate."""
-        return self._bind(lr).rate(count(step, "step", least=0))
+        own = None if lr is None else non_negative(lr, "lr")
+        return self._bind(own).rate(count(step, "step", least=0))
 
     def _bind(
         self, lr: float | None, units: Units | None = None, progress: Progress | None = None
@@ -46,21 +52,50 @@ class Chain(msgspec.Struct, frozen=True):
         """The chain's own `lr` wins over the optimizer's; the run's units win over the chain's."""
         peak = lr if self.lr is None else self.lr
         if peak is None:
-            raise Refused("the chain has no peak rate", "Give lr, which stands for the optimizer's rate.")
+            peak = self._peak_of_its_own(units)
         per_epoch, total = units or Units()
         units = Units(per_epoch or self.steps_per_epoch, total or self.total_steps)
         return Schedule(self.links, Setting(peak, units, progress or Progress()))
+
+    def _peak_of_its_own(self, units: Units | None) -> float:
+        """Links that name all their rates, as keyframes do, need no `lr`."""
+        for link in self.links:
+            if link._reads_lr():
+                break
+            if link._always_answers:
+                return self._bind(0.0, units).peak
+        raise Refused("the chain has no peak rate", "Give lr, which stands for the optimizer's rate.")
+
+
+def _path(value: object, name: str) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path.strip() or not path.replace(" ", "").isprintable():
+        raise Refused(f"{name} must be a path, not {quoted(value)}", 'Write it like "signals/train.lr".')
+    return path
 
 
 def _with_live_links(given: Sequence[Link]) -> tuple[Link, ...]:
     if not isinstance(given, list | tuple) or not all(isinstance(link, Link) for link in given):
         raise Refused(f"a chain takes a list of links, not {quoted(given)}", "Write Chain([Warmup(500)]).")
-    links = list(given)
-    for kind in "file", "socket", "plateau":
+    links = [link._standard() for link in given]
+    for kind in _ONE_OF_A_KIND:
         if sum(link.kind == kind for link in links) > 1:
             raise Refused(f"the chain has more than one {kind} link", "Keep one.")
     if File() not in links:
         links.insert(0, File())
     if Socket() not in links:
         links.insert(links.index(File()) + 1, Socket())
+    _refuse_buried(links)
     return tuple(links)
+
+
+def _refuse_buried(links: Sequence[Link]) -> None:
+    cover = None
+    for link in links:
+        if cover and link.kind in _ONE_OF_A_KIND:
+            raise Refused(
+                f"the {link.kind} link lies beneath {cover}, which always answers, so it would never apply",
+                f"Move {link.kind} above {cover}, or leave it out.",
+            )
+        if link._always_answers:
+            cover = cover or link.kind

@@ -1,9 +1,9 @@
 """What every link is: a frozen value that binds to a run, and then maps a step to a rate."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
@@ -35,6 +35,8 @@ class Curve:
     until: float = math.inf
     note: Callable[[int], str] = lambda step: ""  # what comes next, for `lrctl status`
     timed: bool = False  # whether it reads `Progress.elapsed`
+    marks: Sequence[int] = ()  # the steps at which it changes course, in order, for `lrctl preview`
+    reach: int = 0  # for a curve without an end, how many steps show its shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,8 @@ class Modifier:
 class Link(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
     """One entry of a chain. Its fields are checked on construction."""
 
+    _always_answers: ClassVar[bool] = True
+
     @property
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
@@ -56,18 +60,40 @@ class Link(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
         """Resolve units and return the link's rule. A live link has none: its overrides come later."""
         raise NotImplementedError
 
+    def _reads_lr(self) -> bool:
+        """Whether its own rates depend on the peak rate."""
+        return True
+
+    def _standard(self) -> "Link":
+        """The link that stands for this one in a chain."""
+        return self
+
+    @classmethod
+    def _defaults(cls) -> dict[str, object]:
+        return dict(zip(cls.__struct_fields__[::-1], cls.__struct_defaults__[::-1], strict=False))
+
     def _check(self, **checks: Callable[[object, str], object]) -> None:
         """Replace each named field with its checked, plain Python form. Optional fields may stay None."""
-        defaults = dict(zip(self.__struct_fields__[::-1], self.__struct_defaults__[::-1], strict=False))
+        defaults = self._defaults()
         for name, check in checks.items():
             value = getattr(self, name)
             if value is not None or defaults.get(name, ...) is not None:
                 msgspec.structs.force_setattr(self, name, check(value, name))
 
 
+def ends_at(end: int) -> Callable[[int], str]:
+    """The note of a link whose work is done at step `end`."""
+    return lambda step: f"{'ends' if step < end else 'ended'} at step {end:,}"
+
+
 class _Live(Link, frozen=True):
+    _always_answers: ClassVar[bool] = False
+
     def _bind(self, setting: Setting) -> None:
         return None
+
+    def _reads_lr(self) -> bool:
+        return False
 
 
 class File(_Live, frozen=True, tag="file"):

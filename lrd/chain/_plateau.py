@@ -1,17 +1,15 @@
 """The link that cuts the rate when a metric stops improving."""
 
 import math
-from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
-from lrd._errors import Refused, suggest
-from lrd._text import non_negative, quoted
+from lrd._errors import Refused
+from lrd._text import non_negative
+from lrd.chain._fields import one_of, whole
 from lrd.chain._link import Link, Modifier, Setting
-from lrd.chain._positions import Position, count, position
-
-_SMALLEST_CUT = 1e-8
+from lrd.chain._positions import Position, position
 
 
 class Counters(msgspec.Struct, frozen=True):
@@ -26,10 +24,12 @@ class Counters(msgspec.Struct, frozen=True):
 class Plateau(Link, frozen=True, tag="plateau"):
     """The rate beneath × factor^cuts, never cut below `min_lr`.
 
-    A metric is a gain if it beats the best so far by the relative `threshold`. A cut comes when more than
-    `patience` metrics in a row are no gain. The `cooldown` metrics after a cut count no misses, and metrics
-    recorded before `start` are ignored.
+    A metric is a gain if it beats the best so far by `threshold`. A cut comes when more than `patience`
+    metrics in a row are no gain; one of `eps` or less is skipped. The `cooldown` metrics after a cut count
+    no misses, and metrics recorded before `start` are ignored.
     """
+
+    _always_answers: ClassVar[bool] = False
 
     factor: float = 0.1
     patience: int = 10
@@ -38,15 +38,18 @@ class Plateau(Link, frozen=True, tag="plateau"):
     cooldown: int = 0
     min_lr: float = 0.0
     start: Position = 0
+    threshold_mode: Literal["rel", "abs"] = "rel"
+    eps: float = 1e-8
 
     def __post_init__(self) -> None:
-        whole = partial(count, least=0)
-        self._check(factor=non_negative, threshold=non_negative, min_lr=non_negative)
+        self._check(mode=one_of("min", "max"), threshold_mode=one_of("rel", "abs"))
+        self._check(factor=non_negative, threshold=non_negative, min_lr=non_negative, eps=non_negative)
         self._check(patience=whole, cooldown=whole, start=position)
         if self.factor >= 1:
             raise Refused(f"factor must be below 1, not {self.factor:g}", "0.5 halves the rate at each cut.")
-        if self.mode not in ("min", "max"):
-            raise Refused(f"unknown mode {quoted(self.mode)}", suggest(self.mode, ["min", "max"]))
+
+    def _reads_lr(self) -> bool:
+        return False
 
     def _bind(self, setting: Setting) -> Modifier:
         setting.units.steps(self.start, "start")
@@ -69,7 +72,7 @@ class Plateau(Link, frozen=True, tag="plateau"):
             resting, misses = resting - 1, 0
         if misses > self.patience:
             resting, misses = self.cooldown, 0
-            if self._after_cut(beneath, cut) - self._after_cut(beneath, cut * self.factor) > _SMALLEST_CUT:
+            if self._after_cut(beneath, cut) - self._after_cut(beneath, cut * self.factor) > self.eps:
                 cut *= self.factor
         return Counters(best, misses, resting, cut)
 
@@ -78,6 +81,8 @@ class Plateau(Link, frozen=True, tag="plateau"):
             return False
         if best is None:
             return True
+        if self.threshold_mode == "abs":
+            return value < best - self.threshold if self.mode == "min" else value > best + self.threshold
         if self.mode == "min":
             return value < best * (1 - self.threshold)
         return value > best * (1 + self.threshold)

@@ -1,8 +1,8 @@
 """Positions and lengths: a number of steps, or text with a unit such as "3ep" or "10%"."""
 
-import math
 import re
-from fractions import Fraction
+from collections.abc import Sequence
+from decimal import Decimal
 from typing import NamedTuple, TypeAlias
 
 from lrd._errors import Refused
@@ -13,11 +13,20 @@ Position: TypeAlias = int | str
 LAST_STEP = 2**53
 _WITH_UNIT = re.compile(r"(.*?)\s*(ep|epochs?|%|steps?|)", re.IGNORECASE | re.DOTALL)
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,_]\d{3})+")
+_LESSER = re.compile(r"min\s*\(([^(),]*),([^(),]*)\)", re.IGNORECASE)
 _HOW = "Write a whole number of steps (500), epochs (3ep) or a share of the run (10%)."
 
 
 def position(value: object, name: str) -> Position:
-    """Check a position, and give it its one spelling."""
+    """Check a position, and give it its one spelling.
+
+    >>> [position(value, "length") for value in ("1,000", "2.50 epochs", "min(500,1ep)")]
+    [1000, '2.5ep', 'min(500, 1ep)']
+    """
+    if type(value) is int and 0 <= value <= LAST_STEP:
+        return value
+    if isinstance(value, str) and len(value) < 100 and (pair := _LESSER.fullmatch(value.strip())):
+        return f"min({position(pair[1], name)}, {position(pair[2], name)})"
     text, unit = value, ""
     if isinstance(value, str) and len(value) < 100 and (match := _WITH_UNIT.fullmatch(value.strip())):
         unit = {"e": "ep", "%": "%"}.get(match[2][:1].lower(), "")
@@ -44,16 +53,58 @@ class Units(NamedTuple):
         """A checked position in steps, rounded to the nearest."""
         if isinstance(value, int):
             return value
-        if value.endswith("ep"):
-            setting, size, amount = "steps_per_epoch", self.steps_per_epoch, Fraction(value[:-2])
-        else:
-            setting, size, amount = "total_steps", self.total_steps, Fraction(value[:-1]) / 100
+        if pair := _LESSER.fullmatch(value):
+            return min(self.steps(position(part, name), name) for part in pair.groups())
+        amount, unit = _split(value)
+        setting = "steps_per_epoch" if unit == "ep" else "total_steps"
+        size: int | None = getattr(self, setting)
         if size is None:
             raise Refused(
                 f"{name} is {value}, but {setting} is not known",
-                f"Give {setting} to attach() or in the schedule file, or write a number of steps.",
+                f"Give {setting} to attach() or in the schedule file, or --{setting.replace('_', '-')} "
+                "to lrctl preview.",
             )
-        return min(math.floor(amount * size + Fraction(1, 2)), LAST_STEP)
+        above, below = amount.as_integer_ratio()  # exact, so that 35% of 10 steps is 3.5 and not just under
+        below *= 1 if unit == "ep" else 100
+        return min((2 * above * size + below) // (2 * below), LAST_STEP)
+
+    def span(self, start: Position, end: Position) -> tuple[int, int]:
+        """`start` and `end` in steps, with at least one step between them."""
+        first, last = self.steps(start, "start"), self.steps(end, "end")
+        check_span(first, last)
+        return first, last
+
+    def length(self, value: Position, name: str) -> int:
+        """A length that something is divided by."""
+        if steps := self.steps(value, name):
+            return steps
+        raise Refused(f"{name} is {value}, which is less than one step", "Lengthen it.")
+
+
+def _split(value: Position | float) -> tuple[Decimal, str]:
+    text = str(value)
+    unit = "ep" if text.endswith("ep") else "%" if text.endswith("%") else ""
+    return Decimal(text.removesuffix(unit)), unit
+
+
+def check_order(values: Sequence[Position | float], name: str) -> None:
+    """Refuse a position that lies before an earlier one of its unit. Mixed units are checked in steps."""
+    latest: dict[str, tuple[Decimal, object]] = {}
+    for value in values:
+        if str(value).startswith("min"):
+            continue
+        amount, unit = _split(value)
+        if unit in latest and amount < latest[unit][0]:
+            raise Refused(f"{name} are out of order: {value} follows {latest[unit][1]}", "Sort them.")
+        latest[unit] = amount, value
+
+
+def check_span(start: Position, end: Position) -> None:
+    if str(start).startswith("min") or str(end).startswith("min"):
+        return
+    (first, first_unit), (last, last_unit) = _split(start), _split(end)
+    if last <= first and (first_unit == last_unit or not last):
+        raise Refused(f"end ({end}) must come after start ({start})", "Both count from the run's step 0.")
 
 
 def count(value: object, name: str, least: int = 1) -> int:

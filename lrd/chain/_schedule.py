@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from lrd._errors import Refused
+from lrd.chain._fields import HUGE_RATE
 from lrd.chain._link import Curve, Link, Modifier, Setting
 from lrd.chain._plateau import Counters, Plateau
 
@@ -19,7 +20,6 @@ class Schedule:
         always_answers = any(curve.until == math.inf for curve in curves)
         self.peak = max([curve.peak for curve in curves] + ([] if always_answers else [self.lr]))
         self.timed = any(curve.timed for curve in curves)
-        self._refuse_buried_live_links()
 
     def rate(self, step: int) -> float:
         return self.segment(step)[0](step)
@@ -51,20 +51,14 @@ class Schedule:
                 return link._observe(counters, value, beneath=self.segment(step, index + 1)[0](step))
         return counters
 
-    def _refuse_buried_live_links(self) -> None:
-        cover = None
-        for link, rule in zip(self.links, self.rules, strict=True):
-            if rule is None and cover:
-                raise Refused(
-                    f"the {link.kind} link lies beneath {cover}, which always answers, so it would never apply",
-                    f"Move {link.kind} above {cover}, or leave it out.",
-                )
-            if isinstance(rule, Curve) and rule.until == math.inf:
-                cover = cover or link.kind
-
 
 def _bind(link: Link, setting: Setting) -> Curve | Modifier | None:
     try:
-        return link._bind(setting)
+        rule = link._bind(setting)
+        if isinstance(rule, Curve) and not rule.peak < HUGE_RATE:
+            raise OverflowError
+    except OverflowError:
+        raise Refused(f"the {link.kind} link: its rate overflows", "Check its factors and rates.") from None
     except Refused as refusal:
         raise refusal._at(f"the {link.kind} link") from None
+    return rule

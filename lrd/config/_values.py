@@ -40,3 +40,10 @@ def mapping(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 def too_deep() -> Refused:
     return Refused(f"it nests deeper than the limit of {MAX_DEPTH} levels", "Flatten it.")
+
+
+def dig(value: object, *keys: str) -> Any:
+    """What lies at a path of keys, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
