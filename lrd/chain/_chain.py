@@ -52,19 +52,21 @@ class Chain(msgspec.Struct, frozen=True):
         """The chain's own `lr` wins over the optimizer's; the run's units win over the chain's."""
         peak = lr if self.lr is None else self.lr
         if peak is None:
-            peak = self._peak_of_its_own(units)
+            if self._needs_lr():
+                raise Refused("the chain has no peak rate", "Give lr, which stands for the optimizer's rate.")
+            peak = self._bind(0.0, units).peak
         per_epoch, total = units or Units()
         units = Units(per_epoch or self.steps_per_epoch, total or self.total_steps)
         return Schedule(self.links, Setting(peak, units, progress or Progress()))
 
-    def _peak_of_its_own(self, units: Units | None) -> float:
-        """Links that name all their rates, as keyframes do, need no `lr`."""
+    def _needs_lr(self) -> bool:
+        """Whether it builds on the optimizer's rate, unlike keyframes, which name every rate."""
+        if self.lr is not None:
+            return False
         for link in self.links:
-            if link._reads_lr():
-                break
-            if link._always_answers:
-                return self._bind(0.0, units).peak
-        raise Refused("the chain has no peak rate", "Give lr, which stands for the optimizer's rate.")
+            if link._reads_lr() or link._always_answers:
+                return link._reads_lr()
+        return True
 
 
 def _path(value: object, name: str) -> str:

@@ -69,6 +69,11 @@ def _link(entry: object, place: str) -> Link:
         kind = _kind(fields.pop("kind"), "kind")
     link = KINDS[kind]
     with at(f"{place} ({kind})"):
+        for key in SETTINGS:
+            if key in fields and key not in link.__struct_fields__:
+                raise Refused(
+                    f"{key} belongs to the whole chain", "Move it to the top, above the first link."
+                )
         required = [name for name in link.__struct_fields__ if name not in link._defaults()]
         check_keys(fields, link.__struct_fields__, required)
         return link(**fields)

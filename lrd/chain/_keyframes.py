@@ -1,7 +1,7 @@
 """The link that draws a curve through given points."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -45,11 +45,11 @@ class Keyframes(Link, frozen=True, tag="keyframes"):
 
     def _bind(self, setting: Setting) -> Curve:
         track = Track(self, setting.units)
-        peak = max(track.rates)
+        peak, marks, progress = max(track.rates), track.marks(), setting.progress
         if self.units == "time":
-            progress = setting.progress
-            return Curve(track.by_time(progress), peak, note=lambda _: track.time_note(progress), timed=True)
-        return Curve(track.by_step(), peak, note=track.step_note, marks=track.marks())
+            rate = track.by_time(progress)
+            return Curve(rate, peak, note=lambda step: track.time_note(progress), timed=True, marks=marks)
+        return Curve(track.by_step(), peak, note=lambda step: track.step_note(marks, step), marks=marks)
 
 
 def _has_unit(entry: object) -> bool:
@@ -59,7 +59,8 @@ def _has_unit(entry: object) -> bool:
 class Track:
     """Keyframes with their units resolved and their implied first and last frames added."""
 
-    def __init__(self, link: Keyframes, units: Units) -> None:
+    def __init__(self, link: Keyframes, units: Units, scheduler: object = None) -> None:
+        self._scheduler = scheduler
         self.units = link.units
         self.end = units.steps(link.end, "end") if isinstance(link.end, str) else link.end
         if self.end < 1 and self.units != "time":
@@ -114,7 +115,7 @@ class Track:
         plain = before + (rates[index] - before) * (half_cosine(u) if way == "cos" else u)
         if isinstance(way, str):
             return plain
-        scheduler = SimpleNamespace(end=self.end, units=self.units, last_epoch=step)
+        scheduler = self._scheduler or SimpleNamespace(end=self.end, units=self.units, last_epoch=step)
         ends = self._frame(index - 1), self._frame(index)
         last_lr = before if last_lr is None else last_lr
         return self._guard.call(way, last_lr, *ends, position, scheduler, fallback=plain)
@@ -152,13 +153,13 @@ class Track:
         return rate
 
     def marks(self) -> list[int]:
-        """The first step at or past each frame."""
+        """The first step, or second, at or past each frame."""
         nearest = (round(position * self.scale) for position in self.positions)
         return [step + (step / self.scale < at) for step, at in zip(nearest, self.positions, strict=True)]
 
-    def step_note(self, step: int) -> str:
-        upcoming = next((mark for mark in self.marks() if mark > step), None)
-        return self._note(None if upcoming is None else f"at step {upcoming:,}")
+    def step_note(self, marks: Sequence[int], step: int) -> str:
+        passed = bisect_right(marks, step)
+        return self._note(f"at step {marks[passed]:,}" if passed < len(marks) else None)
 
     def time_note(self, progress: Progress) -> str:
         waits = (position * self.scale - progress.elapsed for position in self.positions)

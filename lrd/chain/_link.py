@@ -35,7 +35,7 @@ class Curve:
     until: float = math.inf
     note: Callable[[int], str] = lambda step: ""  # what comes next, for `lrctl status`
     timed: bool = False  # whether it reads `Progress.elapsed`
-    marks: Sequence[int] = ()  # the steps at which it changes course, in order, for `lrctl preview`
+    marks: Sequence[int] = ()  # where it changes course, for `lrctl preview`: steps, or seconds if timed
     reach: int = 0  # for a curve without an end, how many steps show its shape
 
 

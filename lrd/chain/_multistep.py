@@ -73,10 +73,10 @@ class MultiStep(Link, frozen=True, tag="multistep"):
 
         def note(step: int) -> str:
             passed = bisect_right(steps, step)
-            if passed == len(steps):
-                return "no drop left"
-            after = rates[bisect_right(steps, steps[passed])]
-            return f"next {'rise' if after > rates[passed] else 'drop'} at step {steps[passed]:,}"
+            for index in range(passed, len(steps)):
+                if (after := rates[bisect_right(steps, steps[index])]) != rates[passed]:
+                    return f"next {'rise' if after > rates[passed] else 'drop'} at step {steps[index]:,}"
+            return "no drop left"
 
         return Curve(lambda step: rates[bisect_right(steps, step)], peak=max(rates), note=note, marks=steps)
 

@@ -33,7 +33,7 @@ def read(document: dict[str, Any]) -> Source | None:
     parts.add(owner["learning_rate"], f"{place}learning_rate")
     with at(f"{place}learning_rate"):
         chain = Chain(parts.links, lr=parts.lr, signal_file=parts.signal_file)
-    return Source(chain, "DBNet", dig(owner, "optimizer_args", "lr"))
+    return Source(chain, "DBNet", owner.get("optimizer"), dig(owner, "optimizer_args", "lr"))
 
 
 def _find(document: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
@@ -66,7 +66,9 @@ class _Parts:
     def add(self, section: object, place: str) -> None:
         name, fields = _class_and_fields(section, place)
         if name == "PriorityLearningRate":
-            for index, inner in enumerate(listed(fields["learning_rates"], f"{place}.learning_rates")):
+            if not (ranked := listed(fields["learning_rates"], f"{place}.learning_rates")):
+                raise Refused(f"{place}.learning_rates is empty", "Give at least one.")
+            for index, inner in enumerate(ranked):
                 self.add(inner, f"{place}.learning_rates[{index}]")
             return
         with at(f"{place} ({name})"):

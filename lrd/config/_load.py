@@ -52,4 +52,4 @@ def load_source(path: str | os.PathLike[str]) -> Source:
 def _read_own(document: dict[str, Any]) -> Source:
     check_keys(document, _OWN_KEYS)
     chain = from_data({key: value for key, value in document.items() if key != "optimizer"})
-    return Source(chain, "lrd", dig(document, "optimizer", "lr"))
+    return Source(chain, "lrd", document.get("optimizer"), dig(document, "optimizer", "lr"))

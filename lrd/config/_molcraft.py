@@ -32,7 +32,7 @@ def read(document: dict[str, Any]) -> Source | None:
         links = _links(kind, {key: _filled(section, key) for key in _NEEDS[kind]})
     lr = dig(document, "train", "optimizer", "lr")
     peak = None if lr is None or _is_placeholder(lr) else non_negative(lr, "train.optimizer.lr")
-    return Source(Chain(links, lr=peak), "MolCRAFT")
+    return Source(Chain(links, lr=peak), "MolCRAFT", dig(document, "train", "optimizer"))
 
 
 def _is_placeholder(value: object) -> bool:

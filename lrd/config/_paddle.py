@@ -38,7 +38,8 @@ def read(document: dict[str, Any]) -> Source | None:
         check_keys(section, ("base_lr", "schedulers"))
         lr = non_negative(section.get("base_lr", 0.01), "base_lr")
         entries = listed(section.get("schedulers", _DEFAULT_SCHEDULERS), "schedulers")
-    return Source(Chain(_links(entries), lr=lr), "PaddleDetection", epochs=document.get("epoch"))
+    chain = Chain(_links(entries), lr=lr)
+    return Source(chain, "PaddleDetection", document.get("OptimizerBuilder"), epochs=document.get("epoch"))
 
 
 def _links(entries: list[Any]) -> list[Link]:

@@ -8,5 +8,6 @@ from lrd.chain import Chain
 class Source(NamedTuple):
     chain: Chain
     origin: str  # the project whose format it is
-    optimizer_lr: object = None  # the rate that the file gives its optimizer, unchecked: only previews use it
-    epochs: object = None  # the length of the run, likewise
+    optimizer: object = None  # the file's optimizer section, unchecked, if it has one
+    optimizer_lr: object = None  # the rate in that section, which only a preview falls back on
+    epochs: object = None  # the length of the run, which only a preview uses

@@ -81,7 +81,7 @@ def parse_yaml(text: str) -> Any:
             try:
                 builder.feed(event)
             except Refused as refusal:
-                raise refusal._at(f"line {event.start_mark.line + 1}") from None
+                raise refusal._at(f"line {getattr(event.start_mark, 'line', 0) + 1}") from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         raise ValueError(f"{error.problem} (at line {mark.line + 1})" if mark else error.problem) from None

@@ -1,0 +1,64 @@
+"""A schedule file of any format, written out in lrd's own."""
+
+import os
+import re
+from typing import Any
+
+import tomli_w
+
+from lrd._errors import Refused
+from lrd._text import quoted
+from lrd.chain._data import to_data
+from lrd.config._load import load_source
+from lrd.config._optimizer import read_optimizer
+
+_ARRAY = re.compile(r"^\S+ = \[\n.*?^\]$", re.MULTILINE | re.DOTALL)
+_WIDTH = 100
+
+
+def converted(path: str | os.PathLike[str]) -> tuple[dict[str, Any], list[str]]:
+    """The file as data in lrd's own format, and warnings about what did not carry over."""
+    source = load_source(path)
+    data = to_data(source.chain)
+    if source.optimizer is None:
+        return data, []
+    try:
+        section, warnings = (source.optimizer, []) if source.origin == "lrd" else _foreign(path, "lr" in data)
+        return data | {"optimizer": _writable(section)}, warnings
+    except Refused as refusal:
+        return data, [f"the optimizer section is left out: {refusal.cause}"]
+
+
+def _foreign(path: str | os.PathLike[str], chain_has_lr: bool) -> tuple[dict[str, Any], list[str]]:
+    config = read_optimizer(path, {})
+    options = {key: value for key, value in config.options.items() if key != "lr" or not chain_has_lr}
+    extras = {"clip_norm": config.clip_norm, "l1": config.l1, "l2": config.l2}
+    return {"name": config.name, **options} | {key: on for key, on in extras.items() if on}, config.warnings
+
+
+def _writable(value: object) -> Any:
+    if isinstance(value, dict):
+        return {key: _writable(entry) for key, entry in value.items() if entry is not None}
+    if isinstance(value, list | tuple):
+        return [_writable(entry) for entry in value]
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    if isinstance(value, str) and value.isprintable():
+        return value
+    raise Refused(f"TOML cannot hold {quoted(value)}")
+
+
+def to_toml(data: dict[str, Any]) -> str:
+    """Each link gets a `[[chain]]` block, as people write them; tomli-w alone would put short ones inline."""
+    settings = {key: value for key, value in data.items() if key not in ("chain", "optimizer")}
+    blocks = [tomli_w.dumps(settings)] if settings else []
+    blocks += [tomli_w.dumps({"chain": link}).replace("[chain]", "[[chain]]", 1) for link in data["chain"]]
+    if isinstance(data.get("optimizer"), dict):
+        blocks.append(tomli_w.dumps({"optimizer": data["optimizer"]}))
+    return _ARRAY.sub(_on_one_line, "\n".join(blocks))
+
+
+def _on_one_line(array: re.Match[str]) -> str:
+    entries = re.sub(r",\n *\]", "]", re.sub(r"\[\n *", "[", array[0]))
+    line = re.sub(r"\n *", " ", entries)
+    return line if len(line) <= _WIDTH else array[0]
