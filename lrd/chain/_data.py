@@ -49,8 +49,12 @@ def _plain(value: object) -> Any:
     return value
 
 
-def from_data(data: object) -> Chain:
-    """The chain that `data` describes. Whatever `data` is, the only error is `Refused`."""
+def from_data(data: object, most_values: int = 10_000) -> Chain:
+    """The chain that `data` describes. Whatever `data` is, the only error is `Refused`.
+
+    The default limit keeps loading and binding quick enough for the daemon and the training thread.
+    """
+    _check_size(data, most_values)
     settings = table(data, "a schedule")
     check_keys(settings, (*SETTINGS, "chain"), required=["chain"])
     entries = settings.pop("chain")
@@ -59,6 +63,17 @@ def from_data(data: object) -> Chain:
     if len(entries := listed(entries, "chain")) > _MOST_LINKS:
         raise Refused(f"chain has more than {_MOST_LINKS} links", "Remove those that never decide.")
     return Chain([_link(entry, f"chain[{index}]") for index, entry in enumerate(entries)], **settings)
+
+
+def _check_size(data: object, most_values: int) -> None:
+    values = [data]
+    for value in values:
+        if isinstance(value, dict | list | tuple):
+            values += value.values() if isinstance(value, dict) else value
+        if len(values) > most_values:
+            raise Refused(
+                f"the schedule holds more than {most_values:,} values", "Use fewer milestones or frames."
+            )
 
 
 def _link(entry: object, place: str) -> Link:

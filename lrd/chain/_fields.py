@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
+from unicodedata import normalize
 
 from lrd._errors import Refused, suggest
 from lrd._text import non_negative, quoted
@@ -50,7 +51,7 @@ def one_of(*choices: str) -> Callable[[object, str], str]:
 
 
 def _letters(word: str) -> str:
-    return word.strip().lower().replace("_", "").replace("-", "")
+    return normalize("NFKC", word[:100]).strip().lower().replace("_", "").replace("-", "")
 
 
 def list_of(check: Callable[[object, str], T]) -> Callable[[object, str], tuple[T, ...]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lrd._errors import Refused
-from lrd._text import plain, quoted
+from lrd._text import quoted
 from lrd.chain._fields import HUGE_RATE
 
 FUNCTION_KEY = "python_function"  # in plain data, {FUNCTION_KEY: name} marks where a function stood
@@ -40,27 +40,30 @@ def reads_first_argument(function: Callable[..., Any]) -> bool:
     return any(used == name or (isinstance(used, tuple) and name in used) for used in operands)
 
 
+def try_call(function: Callable[..., Any], *arguments: object, fallback: float = 0.0) -> tuple[float, str]:
+    """The function's answer, made finite and ≥ 0, and what was wrong with it, if anything."""
+    try:
+        result = float(function(*arguments))
+    except Exception as error:
+        return fallback, f"raised {quoted(error)}"
+    if 0 <= result < HUGE_RATE:
+        return result, ""
+    return 0.0 if result < 0 else fallback, f"returned {result:g}"
+
+
 class Guard:
-    """Makes a function's answer finite and ≥ 0, and reports the first one that was not."""
+    """Calls a function through `try_call`, and reports its first fault."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self.problem = ""
 
     def call(self, function: Callable[..., Any], *arguments: object, fallback: float) -> float:
-        try:
-            result = float(function(*arguments))
-        except Exception as error:
-            return self._replace(f"raised {quoted(error)}", fallback)
-        if 0 <= result < HUGE_RATE:
-            return result
-        return self._replace(f"returned {result:g}", 0.0 if result < 0 else fallback)
-
-    def _replace(self, fault: str, value: float) -> float:
-        if not self.problem:
-            self.problem = plain(f"{self._name} {fault}, so {value:g} was used in its place")
+        result, fault = try_call(function, *arguments, fallback=fallback)
+        if fault and not self.problem:
+            self.problem = f"{self._name} {fault}, so {result:g} was used in its place"
             logging.getLogger("lrd").warning("%s. Later faults are not reported.", self.problem)
-        return value
+        return result
 
 
 class Recurrence(threading.local):

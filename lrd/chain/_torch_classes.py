@@ -7,7 +7,7 @@ counts calls of `scheduler.step()`.
 import inspect
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from lrd._errors import Refused
 from lrd.chain._cosine import CosineRestarts
 from lrd.chain._decays import Exponential, Polynomial
 from lrd.chain._fields import HUGE_RATE, check_length
-from lrd.chain._functions import Guard, Recurrence
+from lrd.chain._functions import Guard, Recurrence, try_call
 from lrd.chain._link import Curve, Progress, Setting
 from lrd.chain._multistep import MultiStep
 from lrd.chain._phases import OneCycle
@@ -32,6 +32,9 @@ class Member(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def kwargs(self) -> Mapping[str, Any]: ...
+
     def _curve(self, lr: float) -> Curve: ...
 
 
@@ -42,7 +45,9 @@ def _like(link: CosineRestarts | Exponential | MultiStep | OneCycle | Polynomial
 
 def LambdaLR(lr: float, lr_lambda: Callable[[int], float]) -> Curve:
     guard = Guard("lr_lambda")
-    last_good = 0.0
+    last_good = 0.0  # after a resume none is known, and standing still does the least harm
+    if fault := try_call(lr_lambda, 0)[1]:
+        raise Refused(f"lr_lambda(0) {fault}", "It must return a factor, 0 or more.")
 
     def rate(k: int) -> float:
         nonlocal last_good
@@ -161,7 +166,10 @@ def OneCycleLR(
 def SequentialLR(lr: float, schedulers: Sequence[Member], milestones: Sequence[int]) -> Curve:
     check_length(milestones, "milestones", len(schedulers) - 1, "Give one between each two schedulers.")
     check_order(milestones, "milestones")
-    curves, starts = [member._curve(lr) for member in schedulers], [0, *milestones]
+    if any(member.name == "MultiplicativeLR" for member in schedulers[1:]):
+        raise Refused("MultiplicativeLR can only come first", "Give LambdaLR the running product instead.")
+    curves = [member._curve(base) for member, base in zip(schedulers, _bases(lr, schedulers), strict=True)]
+    starts = [0, *milestones]
 
     def rate(k: int) -> float:
         index = bisect_right(milestones, k)
@@ -174,6 +182,20 @@ def SequentialLR(lr: float, schedulers: Sequence[Member], milestones: Sequence[i
         marks=[*milestones, *(starts[-1] + mark for mark in curves[-1].marks)],
         reach=starts[-1] + curves[-1].reach,
     )
+
+
+def _bases(lr: float, schedulers: Sequence[Member]) -> list[float]:
+    """What each scheduler starts from, built in order: two classes write the optimizer's initial rate."""
+    bases: list[float] = []
+    for member in schedulers:
+        if member.name == "OneCycleLR":
+            lr = member.kwargs["max_lr"] / member.kwargs.get("div_factor", 25.0)
+        elif member.name == "CyclicLR" and not bases:
+            lr = member.kwargs["base_lr"]
+        bases.append(lr)
+    if schedulers[0].name not in ("LambdaLR", "CosineAnnealingWarmRestarts"):
+        bases[0] = lr  # the others work on the live rate, which SequentialLR resets last of all
+    return bases
 
 
 def ChainedScheduler(lr: float, schedulers: Sequence[Member]) -> Curve:

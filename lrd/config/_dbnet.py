@@ -91,7 +91,7 @@ def _class_and_fields(section: object, place: str) -> tuple[str, dict[str, Any]]
         if "class" not in fields:
             raise Refused("class is missing", f"Choose from: {', '.join(_DEFAULTS)}.")
         given = fields.pop("class")
-        name = _class_name(given.rpartition(".")[2] if isinstance(given, str) else given, "class")
+        name = _class_name(given.rpartition(".")[2] or given if isinstance(given, str) else given, "class")
     fields.pop("name", None)  # any DBNet object may have one
     defaults = _DEFAULTS[name]
     with at(f"{place} ({name})"):

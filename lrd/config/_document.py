@@ -39,7 +39,7 @@ def _read(path: Path) -> str:
             raise
         reason = getattr(error, "strerror", None) or error
         raise Refused(f"cannot read it ({reason})", "Check the path and its permissions.") from None
-    return decode(data)
+    return decode(data).replace("\N{NO-BREAK SPACE}", " ")  # text copied from a web page has them
 
 
 def _parse(text: str, suffix: str) -> dict[str, Any]:
@@ -53,11 +53,21 @@ def _parse(text: str, suffix: str) -> dict[str, Any]:
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
-        raise Refused(f"it is not valid {language}: {plain(str(error)[:200])}", "Mend that place.") from None
+        raise Refused(
+            f"it is not valid {language}: {plain(str(error)[:200])}", _remedy(text, error)
+        ) from None
     if not isinstance(document, dict):
-        raise Refused(f"it holds {quoted(document)}, not keys with values", "See docs/schedule-files.md.")
+        raise Refused(f"it holds {quoted(document)}, not keys with values", "Write them like lr: 0.1.")
     _check_depth(document)
     return document
+
+
+def _remedy(text: str, error: ValueError) -> str:
+    """Showing the line makes a tab, a comment in JSON or a pasted Markdown fence plain to see."""
+    lines, found = text.split("\n"), re.search(r"\bline (\d+)", str(error))
+    if not found or not 0 < int(found[1]) <= len(lines):
+        return "Mend that place."
+    return f"Check line {found[1]}: {quoted(lines[int(found[1]) - 1])}"
 
 
 def _guess_language(text: str) -> str:

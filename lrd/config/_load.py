@@ -11,7 +11,7 @@ from lrd.chain._fields import at, check_keys
 from lrd.config import _dbnet, _molcraft, _paddle
 from lrd.config._document import read_document
 from lrd.config._source import Source
-from lrd.config._values import dig
+from lrd.config._values import MAX_BYTES, dig
 
 _OWN_KEYS = (*SETTINGS, "chain", "optimizer")
 _FORMATS = (
@@ -51,5 +51,7 @@ def load_source(path: str | os.PathLike[str]) -> Source:
 
 def _read_own(document: dict[str, Any]) -> Source:
     check_keys(document, _OWN_KEYS)
-    chain = from_data({key: value for key, value in document.items() if key != "optimizer"})
+    chain = from_data(
+        {key: value for key, value in document.items() if key != "optimizer"}, most_values=MAX_BYTES
+    )
     return Source(chain, "lrd", document.get("optimizer"), dig(document, "optimizer", "lr"))

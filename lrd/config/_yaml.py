@@ -83,6 +83,8 @@ def parse_yaml(text: str) -> Any:
             except Refused as refusal:
                 raise refusal._at(f"line {getattr(event.start_mark, 'line', 0) + 1}") from None
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, so it can meet its own limit first
+            raise too_deep() from None
         mark = error.problem_mark
         raise ValueError(f"{error.problem} (at line {mark.line + 1})" if mark else error.problem) from None
     except yaml.YAMLError as error:

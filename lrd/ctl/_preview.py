@@ -61,6 +61,8 @@ class Preview:
                 remarks.append("The plateau link waits for metrics, so none of its cuts is shown.")
             elif rule and rule.until and not any(rule is curve for curve in self._curves):
                 remarks.append(f"The {link.kind} link never decides: the links above it always answer first.")
+        if self._marks and self._marks[-1] > self.length:
+            remarks.append(f"The run ends after {self.length:,} steps, before the schedule does.")
         if self.schedule.timed:
             remarks.append(f"A step is taken to last {self._seconds_per_step:g} s (--seconds-per-step).")
         return remarks
@@ -86,7 +88,7 @@ class Preview:
             with suppress(Refused):
                 return min(count(source.epochs, "epoch") * per_epoch, LAST_STEP)
         last = max([0, *self._marks, *(curve.reach for curve in self._curves)])
-        return min(last + last // 5 + 2, LAST_STEP) if last else _DEFAULT_LENGTH
+        return min(last + max(last // 5, 2), LAST_STEP) if last else _DEFAULT_LENGTH
 
 
 def save_picture(preview: Preview, path: Path, title: str, log: bool) -> None:

@@ -17,9 +17,9 @@ from lrd.config._load import load_source
 from lrd.config._toml import converted, to_toml
 from lrd.ctl._preview import Preview, save_picture
 from lrd.ctl.chart import line_chart
+from lrd.ctl.options import json_option
 
 _MOST_ROWS = 24
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.command()
@@ -28,10 +28,10 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.
 @click.option("--lr", metavar="RATE", help="Stands for the optimizer's own rate.")
 @click.option("--steps-per-epoch", metavar="N", help="For positions in epochs.")
 @click.option("--total-steps", metavar="N", help="For positions in percent; also the length of the chart.")
-@click.option("--seconds-per-step", metavar="S", default="1", help="For keyframes in time. [default: 1]")
+@click.option("--seconds-per-step", metavar="S", default="1", help="For keyframes in time.  [default: 1]")
 @click.option("--log", is_flag=True, help="Draw the rate on a logarithmic axis.")
 @click.option("--output", metavar="FILE.png", help="Also save a picture (.png, .svg or .pdf).")
-@_json_option
+@json_option
 def preview(
     file: str,
     steps: str | None,
@@ -74,7 +74,7 @@ def preview(
 
 @click.command()
 @click.argument("file", type=click.Path(readable=False))
-@_json_option
+@json_option
 def convert(file: str, as_json: bool) -> None:
     """Print a schedule file as lrd's own TOML.
 
