@@ -1,0 +1,292 @@
+"""The hook's public face, and its life cycle: attaching, saving, loading and closing."""
+
+import json
+import multiprocessing.util
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, Self, SupportsFloat
+
+import torch
+
+from lrd._errors import Refused
+from lrd._text import quoted
+from lrd_client import _resume, _state
+from lrd_client._join import CatchUp
+from lrd_client._link import Farewell
+from lrd_client._log import log
+from lrd_client._optimizer import own_counter, uncompiled
+from lrd_client._ranks import Team
+from lrd_client._rates import checked_rates
+from lrd_client._readback import Readback, is_capturing
+from lrd_client._session import Session
+from lrd_client._setup import Setup
+from lrd_client._state import State
+from lrd_client._stepper import Stepper
+
+_open: dict[int, "Hook"] = {}  # by the id of the optimizer
+
+
+def hook_of(optimizer: Any) -> "Hook | None":
+    return _open.get(id(optimizer))
+
+
+class Hook:
+    """Steers one optimizer. `attach` makes it. It closes itself at exit, or with its optimizer."""
+
+    def __init__(
+        self, optimizer: Any, setup: Setup, team: Team, earlier: "Hook | None", *, hooked: bool
+    ) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._key = id(optimizer)
+        self._setup, self._team = setup, team
+        self._pid = os.getpid()
+        self._closed = False
+        self._losses = Readback[int]()
+        self._stepper = stepper = Stepper()
+        self._framework: tuple[str, Callable[[], int]] | None = None
+        self._undo: list[Callable[[], object]] = []
+
+        if earlier is None:
+            saved, session = _resume.read_saved(optimizer.param_groups[0].get(_state.KEY)), None
+        else:
+            earlier._let_go()
+            saved, session = earlier._present(), earlier._stepper.session
+        loaded = bool(getattr(optimizer, "state", None))
+        state, parent = _resume.resume(setup, optimizer, _resume.fresh(setup, optimizer), saved, loaded)
+        self._begin(optimizer, state, parent, session)
+        if hooked:
+            handles = [
+                optimizer.register_step_pre_hook(uncompiled(stepper.pre_hook)),
+                optimizer.register_step_post_hook(uncompiled(stepper.post_hook)),
+                optimizer.register_state_dict_post_hook(self._on_save, prepend=True),
+                optimizer.register_load_state_dict_post_hook(self._on_load),
+            ]
+            self._undo = [handle.remove for handle in handles]
+            self._undo.append(_state.carry_through_pickle(optimizer, self._stamp))
+            optimizer.param_groups[0][_state.KEY] = _state.ATTACHED
+        _open[self._key] = self
+        self._undo.append(weakref.finalize(optimizer, self._close_unasked).detach)
+        # A forked multiprocessing worker runs no atexit handlers, only these.
+        self._undo.append(multiprocessing.util.Finalize(None, self._close_unasked, exitpriority=0).cancel)
+
+    @property
+    def step_count(self) -> int:
+        """How many updates the run has made, which is also the step of the next one."""
+        return self._stepper.step
+
+    @property
+    def lr(self) -> float:
+        """The rate of the fastest group in the last update."""
+        return max(self.lrs, default=0.0)
+
+    @property
+    def lrs(self) -> list[float]:
+        """Each group's rate in the last update. Before the first, its un-overridden rate."""
+        session, optimizer = self._stepper.session, self._optimizer()
+        if session.last[2] or optimizer is None:
+            return list(session.last[2])
+        ground = session.steering.ground
+        if ground.chained:
+            return ground.spread(ground.schedule.rate(self.step_count))
+        return checked_rates(optimizer.param_groups)
+
+    @uncompiled
+    def record_loss(self, loss: SupportsFloat) -> None:
+        """Add a loss to the curve of `lrctl watch` and `plot`. It never waits for a GPU or keeps a graph."""
+        stepper = self._stepper
+        losses = stepper.session.samples.losses
+        if stepper.paused:
+            return
+        if type(loss) is float:
+            losses.append((stepper.step, loss))
+        elif type(loss) is torch.Tensor and loss.is_cpu and loss.numel() == 1:
+            losses.append((stepper.step, loss.item()))
+        elif not isinstance(loss, torch.Tensor) or (loss := _local(loss)).is_cpu or loss.numel() != 1:
+            losses.append((stepper.step, _scalar(loss, "loss")))
+        elif losses.maxlen and not is_capturing():
+            losses.extend(self._losses.finished())
+            self._losses.start(stepper.step, loss)
+
+    def record_metric(self, value: SupportsFloat) -> None:
+        """Feed the chain's plateau link. A cut that follows applies from the next update."""
+        metric = _scalar(value, "metric")
+        if not self._stepper.paused:
+            self._stepper.session.record_metric(metric)
+            self._stepper.alert()
+
+    def before_step(self) -> None:
+        """Set the rates for an update that runs no step hooks, such as a CUDA graph's `replay()`."""
+        if not self._closed:
+            self._stepper.before_manual_step(self._optimizer())
+
+    def after_step(self) -> None:
+        """Count the update that `before_step` began."""
+        if not self._closed:
+            self._stepper.after_manual_step(self._optimizer())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The hook's state as plain data. `optimizer.state_dict()` holds it too, unless `manual=True`."""
+        state: dict[str, Any] = json.loads(_state.encode(self._present()))
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._closed:
+            raise Refused("this hook is closed", "Call attach() again, and load into the new hook.")
+        try:
+            text = json.dumps(dict(state))
+        except (TypeError, ValueError) as error:
+            raise Refused(f"this is not a hook's state ({error})", "Pass what state_dict() gave.") from None
+        self._load(self._optimizer(), _state.decode(text))
+
+    def close(self) -> None:
+        """Let go of the optimizer, and tell the daemon that the run has finished. Waits at most 0.2 s."""
+        self._close("finished")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._close("lost" if isinstance(error, Exception) else "finished")
+
+    def __repr__(self) -> str:
+        return f"<lrd Hook for run {self._name}, step {self.step_count}{', closed' * self._closed}>"
+
+    # What makes a hook a member of torch's `Join([model, hook])`.
+
+    def join_hook(self, **kwargs: Any) -> Any:
+        return CatchUp(self)
+
+    @property
+    def join_device(self) -> torch.device:
+        device: torch.device = self._optimizer().param_groups[0]["params"][0].device  # type: ignore[union-attr]
+        return device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._team.group or torch.distributed.group.WORLD
+
+    # For lrd's own finder and callbacks.
+
+    @property
+    def _name(self) -> str:
+        return self._stepper.session.name
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """Stand aside: write no rate, count no step, and ignore saves and loads."""
+        stepper = self._stepper
+        was_paused, stepper.paused = stepper.paused, True
+        stepper.swap_out()
+        stepper.alert()
+        try:
+            yield
+        finally:
+            stepper.paused = was_paused
+            if (optimizer := self._optimizer()) is not None:
+                stepper.count_groups(optimizer.param_groups)
+            stepper.start_over()
+
+    def _set_peak(self, lr: float) -> None:
+        session = self._stepper.session
+        session.rebase(float(lr), session.steering.ground.ratios)
+        session.peak = 0.0
+        self._stepper.start_over()
+
+    def _show_step_of(self, framework: str, read_step: Callable[[], int]) -> None:
+        """Have `lrctl status` show a framework's own step. A background thread calls `read_step`."""
+        self._framework = self._stepper.session.framework = framework, read_step
+
+    def _present(self) -> State:
+        optimizer = self._optimizer()
+        if optimizer is None:
+            return self._stepper.session.state(None)
+        self._stepper.count_groups(optimizer.param_groups)
+        sharded = hasattr(optimizer, "consolidate_state_dict")  # each rank would count other parameters
+        return self._stepper.session.state(None if sharded else own_counter(optimizer))
+
+    def _stamp(self, groups: list[dict[str, Any]]) -> None:
+        """Put the state into copies of the optimizer's groups."""
+        optimizer = self._optimizer()
+        if groups and optimizer is not None and not self._stepper.paused:
+            self._stepper.without_swap(optimizer.param_groups, groups)
+            groups[0][_state.KEY] = _state.encode(self._present())
+
+    def _on_save(self, optimizer: Any, state: dict[str, Any]) -> None:
+        self._stamp(state["param_groups"])
+
+    def _on_load(self, optimizer: Any) -> None:
+        text, optimizer.param_groups[0][_state.KEY] = (
+            optimizer.param_groups[0].get(_state.KEY),
+            _state.ATTACHED,
+        )
+        if not self._stepper.paused:
+            self._load(optimizer, _resume.read_saved(text))
+
+    def _load(self, optimizer: Any, saved: State | None) -> None:
+        session = self._stepper.session
+        present = session.state(None)
+        state, parent = _resume.resume(self._setup, optimizer, present, saved, loaded=True)
+        here = (present.lineage, present.step, present.head)
+        if saved is not None and saved.lineage and here == (saved.lineage, state.step, saved.head):
+            # Frameworks save and reload to move the state between devices. That is no resume.
+            session.counters = saved.plateau
+            self._stepper.count_groups(optimizer.param_groups)
+            self._stepper.start_over()
+        else:
+            self._begin(optimizer, state, parent, session)
+
+    def _begin(self, optimizer: Any, state: State, parent: str | None, earlier: Session | None) -> None:
+        session = Session(self._setup, self._team, state, parent, self._stepper.alert)
+        session.framework = self._framework
+        session.follow_on(earlier)
+        self._stepper.begin(session, optimizer.param_groups)
+        for other in list(_open.values()):
+            if other is not self and other._name == state.name and other._pid == self._pid:
+                log.warning(
+                    "the run name %s is used again, so the earlier optimizer is no longer steered or "
+                    "scheduled. To steer both, give each attach() its own run=.",
+                    state.name,
+                )
+                other.close()
+
+    def _close_unasked(self) -> None:
+        crashed = self._optimizer() is not None and isinstance(getattr(sys, "last_value", None), Exception)
+        self._close("lost" if crashed and not hasattr(sys, "ps1") else "finished")
+
+    def _close(self, farewell: Farewell) -> None:
+        if not self._closed:
+            self._let_go()
+            if self._pid == os.getpid():
+                self._stepper.session.close(farewell)
+
+    def _let_go(self) -> None:
+        self._closed = self._stepper.paused = True
+        self._stepper.swap_out()
+        if _open.get(self._key) is self:
+            del _open[self._key]
+        for undo in self._undo:
+            undo()
+        optimizer = self._optimizer()
+        if optimizer is not None and optimizer.param_groups and _state.KEY in optimizer.param_groups[0]:
+            optimizer.param_groups[0][_state.KEY] = _state.encode(self._present())
+
+
+def _local(loss: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor: asking for the whole would be a collective."""
+    local: torch.Tensor = getattr(loss, "_local_tensor", loss)
+    return local
+
+
+def _scalar(value: Any, name: str) -> float:
+    try:
+        return float(value.item() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise Refused(
+            f"a {name} must be one number, not {quoted(value)}", "Reduce it, as with .mean()."
+        ) from None

@@ -1,0 +1,69 @@
+"""What `attach` was given, checked once, and the base rates that follow from it."""
+
+import hashlib
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from lrd._endpoint import Endpoint
+from lrd._errors import Refused
+from lrd._export import Export
+from lrd.chain import Chain
+from lrd.chain._data import to_data
+from lrd.chain._link import Progress
+from lrd.chain._positions import Units
+from lrd.chain._stack import ratios_of
+from lrd.chain._steering_plan import Ground
+from lrd.protocol import encode
+from lrd_client._rates import Groups, checked_rates
+
+
+@dataclass(frozen=True)
+class Setup:
+    chain: Chain | None
+    chain_file: str | None
+    name: str | None  # from run= or LRD_RUN
+    units: Units
+    start_step: int | None
+    max_lr: float | None
+    signal_file: str | None
+    replay: Export | None
+    endpoint: Endpoint | Refused
+
+    @property
+    def chain_digest(self) -> str | None:
+        if self.chain is None:
+            return None
+        return hashlib.blake2b(encode([to_data(self.chain), self.units]), digest_size=8).hexdigest()
+
+    def bases(self, groups: Groups) -> tuple[float, list[float]]:
+        """The fastest group's base rate, and each group's ratio to it."""
+        rates = checked_rates(groups, "initial_lr")
+        given = self.chain.lr if self.chain else None
+        base = max(rates) if given is None else given
+        if self.chain is not None and given is None and base == 0:
+            raise Refused(
+                "every parameter group has a rate of 0, so the chain has no peak rate",
+                "Give the optimizer or the chain an lr.",
+            )
+        return base, ratios_of(rates)
+
+    def ground(self, base: float, ratios: list[float], progress: Progress) -> Ground:
+        chain = self.chain or Chain()
+        try:
+            schedule = replace(chain, lr=base)._bind(None, self.units, progress)
+        except Refused as refusal:
+            raise (refusal._at(self.chain_file) if self.chain_file else refusal) from None
+        return Ground(schedule, self.chain is not None, ratios, self.max_lr)
+
+
+def script_name() -> str:
+    script = Path(sys.argv[0] if sys.argv else "")
+    stem = script.parent.name if script.stem == "__main__" else script.stem
+    if stem == "ipykernel_launcher":
+        stem = Path(os.environ.get("JPY_SESSION_NAME") or "notebook").stem
+    return "run" if stem == "-c" else re.sub(r"[^A-Za-z0-9._-]+", "-", stem).strip("._-")[:64] or "run"

@@ -1,0 +1,45 @@
+"""Naming a process so that another one on the same machine can tell whether it still lives."""
+
+import os
+import socket
+from functools import cache
+from pathlib import Path
+
+from lrd.protocol import Process
+
+
+def this_process() -> Process:
+    return Process(_machine(), os.getpid(), _birth(os.getpid()) or "")
+
+
+def is_alive(process: Process) -> bool | None:
+    """None where it cannot be told: on another host, in another container, or without /proc."""
+    if process.machine != _machine() or not process.birth:
+        return None
+    if (birth := _birth(process.pid)) is not None:
+        return birth == process.birth
+    try:
+        os.kill(process.pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    except PermissionError:
+        pass
+    return None  # it exists, but /proc hides it
+
+
+@cache
+def _machine() -> str:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _birth(pid: int) -> str | None:
+    """Its start time, or "dead" for a zombie."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return "dead" if not fields or fields[0] in b"ZX" else fields[19].decode()

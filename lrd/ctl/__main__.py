@@ -1,0 +1,3 @@
+from lrd.ctl.main import main
+
+main(prog_name="lrctl")

@@ -1,0 +1,102 @@
+"""The `lrctl` command. Each subcommand's module loads on demand, so `lrctl set` starts quickly."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from lrd import __version__, protocol
+from lrd._errors import LrdError, Unreachable, suggest
+from lrd._text import plain
+
+# Section -> command -> (module, summary)
+_COMMANDS = {
+    "Change the rate": {
+        "set": ("changes", "Use this rate."),
+        "scale": ("changes", "Multiply the rate by a factor."),
+        "cooldown": ("changes", "Ramp the rate down to 0."),
+        "follow": ("changes", "Switch to the schedule in a file."),
+        "undo": ("changes", "End the last override sent."),
+        "clear": ("changes", "Go back to the schedule, or end one override."),
+    },
+    "Look": {
+        "status": ("looks", "Show a run's rate, and why it has it."),
+        "runs": ("looks", "List the runs."),
+        "history": ("looks", "Show who changed what, when and why."),
+        "path": ("looks", "Print a run's signal file."),
+        "watch": ("watch", "Follow a run live."),
+        "plot": ("plot", "Draw rate and loss into a picture."),
+        "export": ("looks", "Print the changes, for attach(replay=...)."),
+    },
+    "Schedules (no daemon needed)": {
+        "preview": ("schedules", "Show the rates that a schedule file gives."),
+        "convert": ("schedules", "Print a schedule file as lrd's TOML."),
+    },
+    "Set up": {
+        "demo": ("demo", "Rescue a real training run, with no set-up."),
+        "doctor": ("doctor", "Check the installation and the daemon."),
+        "service": ("service", "Run the daemon under systemd."),
+        "keys": ("keys", "Manage the keys of other hosts."),
+        "forget": ("looks", "Remove a finished run."),
+        "completion": ("completion", "Print a shell's completion script."),
+    },
+}
+_MODULES = {name: module for section in _COMMANDS.values() for name, (module, _) in section.items()}
+_EPILOG = """\b
+Exit status: 0 done, 1 refused, 2 wrong usage, 3 stored but not in force,
+4 no daemon or no answer. Options follow the command: lrctl set --help."""
+
+
+class _Lrctl(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command {plain(cmd_name)!r}. {suggest(cmd_name, _MODULES)}")
+        module = import_module(f"lrd.ctl.{_MODULES[cmd_name]}")
+        commands = (value for value in vars(module).values() if isinstance(value, click.Command))
+        return next(command for command in commands if command.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in _COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{name:10}", summary) for name, (_, summary) in section.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        as_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+        except (LrdError, OSError) as error:
+            _report(error, as_json)
+            ctx.exit(4 if isinstance(error, Unreachable) else 1)
+
+
+def _report(error: Exception, as_json: bool) -> None:
+    if as_json:
+        outcome: protocol.Outcome = "unknown" if isinstance(error, Unreachable) else "refused"
+        reply = getattr(error, "reply", None) or protocol.Reply(outcome, error=plain(str(error)))
+        click.echo(protocol.encode(reply))
+    elif isinstance(error, LrdError):
+        click.echo(f"error: {plain(error.cause)}.\n{plain(error.remedy)}".strip(), err=True)
+    else:
+        click.echo(f"error: {plain(str(error))}", err=True)
+
+
+@click.group(cls=_Lrctl, epilog=_EPILOG, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="lrctl")
+def main() -> None:
+    """Change the learning rate of a PyTorch run while it runs.
+
+    \b
+      lrctl set 1e-4 --reason "loss spike"
+      lrctl status
+      lrctl clear
+    """

@@ -1,0 +1,3 @@
+from lrd.daemon.main import main
+
+main(prog_name="lrd")

@@ -1,0 +1,53 @@
+"""What a signal file's content does to a run. No I/O."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from lrd._errors import Refused
+from lrd.daemon.commands import check_additions, missing_ranks, override_id
+from lrd.daemon.run import Entry, Run
+from lrd.daemon.signal_text import Line
+from lrd.protocol import Override
+
+
+def put_in_force(run: Run, lines: Sequence[Line], stamp: str | None, author: str | None, now: float) -> None:
+    """Make the run's file overrides those of `lines`. A line that was there before goes on as it was."""
+    record = run.record
+    ids = {
+        line.key: record.lines.get(line.key) or override_id(record.lineage, record.revision, now, line.key)
+        for line in lines
+    }
+    added = [_fit(run, line, ids[line.key], author) for line in lines if line.key not in record.lines]
+    moved = {
+        key: replace(run.live[key].override, order=line.number, reason=line.wish.reason)
+        for line in lines
+        if (key := ids[line.key]) in run.live
+    }
+    if added:
+        if record.facts.missing_ranks:
+            raise Refused(missing_ranks(record.facts), "The file applies once they have.")
+        check_additions(run, [*(o for o in run.overrides if o.via == "socket"), *moved.values()], added)
+
+    revision = run.revise()
+    record.lines, record.file_stamp, record.file_revision = ids, stamp, revision
+    for key, entry in list(run.live.items()):
+        if key in moved:
+            if moved[key] != entry.override:
+                run.keep(replace(entry, override=moved[key]))
+        elif entry.override.via == "file":
+            run.end(entry, "file", author)
+            text = f"remove {entry.override.text}"
+            run.note(
+                now, "withdrawn", None, id=key, step=record.facts.step, via="file", author=author, text=text
+            )
+    for override in added:
+        run.keep(Entry(override, revision))
+        run.note(now, "accepted", override, step=record.facts.step)
+
+
+def _fit(run: Run, line: Line, key: str, author: str | None) -> Override:
+    try:
+        return line.wish.fit(run.record.facts, key=key, via="file", order=line.number, author=author)
+    except Refused as refusal:
+        raise refusal._at(f"line {line.number}") from None

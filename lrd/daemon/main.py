@@ -1,0 +1,104 @@
+"""The `lrd` command."""
+
+import os
+import resource
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+import click
+
+from lrd import __version__
+from lrd._errors import LrdError
+from lrd._text import plain
+
+_OPEN_FILES = 65536
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--signals",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="The folder of signal files.  [default: signals/ in the home]",
+)
+@click.option(
+    "--listen", metavar="tcp://HOST:PORT", help="Also serve other hosts, to keys from `lrctl keys new`."
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["auto", "console", "json"]),
+    default="auto",
+    help="auto is console on a terminal, else JSON.",
+)
+@click.version_option(__version__, prog_name="lrd")
+def main(signals: Path | None, listen: str | None, log_format: str) -> None:
+    """Run the daemon that passes rate changes from lrctl and signal files to training runs.
+
+    It stays in the foreground and logs to stderr. Its home is LRD_HOME, else ~/.local/state/lrd/HOSTNAME.
+    `lrctl service install` sets it up under systemd.
+    """
+    from lrd._endpoint import home
+    from lrd.daemon.server import Server
+
+    _configure_log(console=log_format == "console" or (log_format == "auto" and sys.stderr.isatty()))
+    _raise_open_file_limit()
+    os.umask(0o077)
+    try:
+        with ExitStack() as cleanup:
+            Server(home(), (signals or home() / "signals").absolute(), listen, cleanup).serve()
+    except (LrdError, OSError) as error:
+        click.echo(f"error: {plain(str(error))}", err=True)
+        sys.exit(1)
+
+
+class _ForgivingStream:
+    """A log that cannot be written (a full disk, a closed pipe) must not stop the daemon."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        with suppress(OSError, ValueError):
+            self._stream.write(text)
+            self._stream.flush()
+
+    def flush(self) -> None:
+        pass
+
+
+def _configure_log(console: bool) -> None:
+    import structlog
+
+    def as_plain_text(logger: object, method: str, event: Any) -> Any:
+        return {key: plain(value) if isinstance(value, str) else value for key, value in event.items()}
+
+    colours = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    rendering: list[Any] = (
+        [
+            as_plain_text,
+            structlog.dev.ConsoleRenderer(colors=colours, exception_formatter=structlog.dev.plain_traceback),
+        ]
+        if console
+        else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    )
+    stream: Any = _ForgivingStream(sys.stderr)
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            *rendering,
+        ],
+        logger_factory=structlog.WriteLoggerFactory(stream),
+        cache_logger_on_first_use=True,
+    )
+
+
+def _raise_open_file_limit() -> None:
+    """Each run is a connection, and ZMQ aborts the process when descriptors run out."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

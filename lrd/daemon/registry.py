@@ -1,0 +1,171 @@
+"""All the runs: finding one, and keeping them in step with the journal."""
+
+import time
+
+import msgspec
+import structlog
+
+from lrd import protocol
+from lrd._curve import thin
+from lrd._errors import Refused, suggest
+from lrd._process import is_alive
+from lrd._text import quoted
+from lrd.daemon.journal import Journal
+from lrd.daemon.reports import summarise
+from lrd.daemon.run import Record, Run
+from lrd.protocol import Reply
+
+log = structlog.get_logger()
+
+_RECENT_SECONDS = 3600
+_MAX_UNSAVED_POINTS = 1024
+
+
+class Registry:
+    """Running and recent runs stay in memory; the others are loaded when asked for."""
+
+    def __init__(self, journal: Journal, now: float) -> None:
+        self.journal = journal
+        self.runs: dict[str, Run] = {}
+        self._by_name: dict[str, Run] = {}
+        self._dirty: set[Run] = set()
+        for lineage in journal.recent_lineages(now - _RECENT_SECONDS):
+            self.by_lineage(lineage)
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._dirty)
+
+    def by_lineage(self, lineage: str) -> Run | None:
+        if lineage not in self.runs and (run := self.journal.load(lineage)):
+            # Never reuse a revision that a trainer got while the journal could not be written.
+            run.record.revision = max(run.record.revision, time.time_ns() // 1000)
+            self.runs[lineage] = run
+            if self.journal.lineages(run.name)[:1] == [lineage]:
+                self._by_name.setdefault(run.name, run)
+        return self.runs.get(lineage)
+
+    def by_name(self, name: str) -> Run | None:
+        """The lineage that last ran under `name`."""
+        if name not in self._by_name and (lineages := self.journal.lineages(name)):
+            run = self.by_lineage(lineages[0])
+            return run if run and run.name == name else None
+        return self._by_name.get(name)
+
+    def give_name(self, run: Run, name: str) -> None:
+        if self._by_name.get(run.name) is run:
+            del self._by_name[run.name]
+        run.record.name = name
+        self.runs[run.record.lineage] = self._by_name[name] = run
+
+    def select(self, name: str | None, now: float, *, looking: bool = False) -> Run:
+        """The run that a request means. To look, the only run there is will do, even if it is over."""
+        if name is not None:
+            if run := self.by_name(name):
+                return run
+            names = [record.name for record, _ in self.listing()]
+            remedy = (
+                suggest(name, names[:20]) if names else "No run has made an update under this daemon yet."
+            )
+            raise Refused(f"no run is named {quoted(name)}", remedy)
+        current = [run for run in self._by_name.values() if _is_current(run.record, now)]
+        if len(current) == 1:
+            return current[0]
+        names = sorted(run.name for run in current) or [record.name for record, _ in self.listing()]
+        if looking and len(names) == 1:
+            return self.select(names[0], now)
+        if not names:
+            raise Refused(
+                "no run is known", "Add `attach(optimizer)` to the script. It shows up at its first update."
+            )
+        listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+        raise Refused(
+            f"{len(current)} runs could be meant" if current else "no run is running",
+            f"Name one with --run or LRD_RUN: {listed}.",
+        )
+
+    def listing(self) -> list[tuple[Record, int]]:
+        """Each name's newest run and its number of overrides: running ones first, then the latest heard."""
+        found = {record.name: (record, overrides) for record, overrides in self.journal.records()}
+        found |= {name: (run.record, len(run.live)) for name, run in self._by_name.items()}
+        return sorted(
+            found.values(),
+            key=lambda item: (0, 0, item[0].name) if item[0].state == "running" else (1, -item[0].heard, ""),
+        )
+
+    def history(self, name: str) -> list[protocol.Event]:
+        unsaved = [event for run in self._dirty if run.name == name for event in run.unsaved.events]
+        return self.journal.history(name) + sorted(unsaved, key=lambda event: event.time)
+
+    def earlier_answer(self, request: str) -> tuple[Run, Reply] | None:
+        for run in self._dirty:
+            if request in run.unsaved.replies:
+                return run, run.unsaved.replies[request]
+        if (found := self.journal.reply(request)) and (stored := self.by_lineage(found[0])):
+            return stored, found[1]
+        return None
+
+    def forget(self, name: str, now: float) -> int:
+        record = self.select(name, now).record
+        if record.state == "running" or (
+            record.state == "lost" and record.process and is_alive(record.process)
+        ):
+            raise Refused(f"{name} still has a live trainer", "Stop it first.")
+        self.save()
+        lineages = self.journal.lineages(name)
+        if not self.journal.forget(name):
+            raise Refused(self.journal.write_problem or "the journal cannot be written")
+        for run in [run for run in self.runs.values() if run.name == name]:
+            self._drop(run)
+        return len(lineages)
+
+    def touch(self, run: Run) -> None:
+        """Log what has happened to `run`, and have it written at the next `save`."""
+        self._dirty.add(run)
+        for event in run.news:
+            fields = {k: v for k, v in msgspec.structs.asdict(event).items() if v is not None}
+            kind, _, _ = fields.pop("event"), fields.pop("time"), fields.pop("lineage")
+            subject = "override" if "via" in fields else "run"
+            (log.warning if kind in ("refused", "lost") else log.info)(
+                f"{subject}_{kind}", run=run.name, **fields
+            )
+        run.news.clear()
+
+    def save(self) -> bool:
+        for _ in range(2):  # a journal found damaged starts over, and is tried again
+            if self.journal.blank:
+                self._write_anew()
+            if not self._dirty or self.journal.save(self._dirty):
+                self._dirty.clear()
+                return True
+            if not self.journal.blank:
+                break
+        for run in self._dirty:
+            run.unsaved.points = thin(run.unsaved.points, _MAX_UNSAVED_POINTS)
+        return False
+
+    def evict(self, now: float) -> None:
+        for run in list(self.runs.values()):
+            record = run.record
+            if record.state != "running" and now - record.heard > _RECENT_SECONDS and run not in self._dirty:
+                self._drop(run)
+
+    def _drop(self, run: Run) -> None:
+        del self.runs[run.record.lineage]
+        self._dirty.discard(run)
+        if self._by_name.get(run.name) is run:
+            del self._by_name[run.name]
+
+    def _write_anew(self) -> None:
+        self.journal.blank = False
+        for run in self.runs.values():
+            run.unsaved.entries |= run.live
+            self._dirty.add(run)
+            timeline = self.journal.timeline(run)
+            if not timeline or timeline[0].parent is not None:
+                taken = [override for override in run.overrides if override.start is not None]
+                summarise(run, taken, run.record.facts.step)
+
+
+def _is_current(record: Record, now: float) -> bool:
+    return record.state == "running" or (record.state == "lost" and now - record.heard < _RECENT_SECONDS)

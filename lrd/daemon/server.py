@@ -1,0 +1,171 @@
+"""The main loop. One thread owns all state: it decides, then commits, then publishes, then replies."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+
+import structlog
+import zmq
+
+from lrd import __version__, protocol
+from lrd._errors import Refused
+from lrd._text import quoted
+from lrd.daemon.home import JOURNAL_NAME, HomeLock
+from lrd.daemon.journal import Journal
+from lrd.daemon.notify import Notifier
+from lrd.daemon.operators import Operators
+from lrd.daemon.registry import Registry
+from lrd.daemon.signals import SignalFiles
+from lrd.daemon.trainers import Trainers
+from lrd.daemon.transport import Message, Peer, Transport
+from lrd.daemon.watcher import Watcher
+
+log = structlog.get_logger()
+
+_TICK_SECONDS = 1.0
+_SCAN_GAP_SECONDS = 0.02  # the least time between rescans, however many events come
+_SAVE_DELAY_SECONDS = 0.1  # for what a trainer would send again, so that it shares the next commit
+
+
+class Server:
+    def __init__(self, home: Path, signals: Path, listen: str | None, cleanup: ExitStack) -> None:
+        self._home = home
+        self._lock = cleanup.enter_context(closing(HomeLock(home)))
+        self._journal = cleanup.enter_context(closing(Journal(home / JOURNAL_NAME)))
+        self._transport = cleanup.enter_context(closing(Transport(home, listen)))
+        self._wake_read, self._wake_write = os.pipe()
+        os.set_blocking(self._wake_write, False)
+        self._watcher = cleanup.enter_context(closing(Watcher(signals, self._wake)))
+        self._files = SignalFiles(signals)
+        self._registry = Registry(self._journal, time.time())
+        self._trainers = Trainers(self._registry, self._files, self._transport.send)
+        self._operators = Operators(self._registry, self._trainers, self._files, self._describe)
+        self._notifier = Notifier()
+        self._stopping = False
+        self._tick_at = self._scanned = self._fed = 0.0
+        self._scan_at = self._save_at = math.inf
+
+    def serve(self) -> None:
+        poller = zmq.Poller()
+        for source in (*self._transport.sockets, self._wake_read):
+            poller.register(source, zmq.POLLIN)
+        for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # respect nohup
+                signal.signal(number, self._stop)
+        signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
+        self._run_timers()
+        log.info("daemon_ready", version=__version__, home=str(self._home), listen=self._transport.listen)
+        self._notifier.send("READY=1")
+        while not self._stopping:
+            for source, _ in poller.poll(math.ceil(1000 * max(0.0, self._next_timer() - time.monotonic()))):
+                if source == self._wake_read:
+                    os.read(self._wake_read, 4096)
+                    self._scan_at = self._scanned + _SCAN_GAP_SECONDS
+                else:
+                    for message in self._transport.receive(source):
+                        self._dispatch(message)
+            self._run_timers()
+            _survive(self._trainers.publish)
+            _survive(self._operators.settle)
+            _survive(self._trainers.publish)  # for a command that waited for a fresh report
+        self._notifier.send("STOPPING=1")
+        for run in self._trainers.connected:
+            self._registry.touch(run)
+        self._registry.save()
+        self._operators.settle(everything=True)
+        log.info("daemon_stopped")
+
+    def _stop(self, number: int, frame: object) -> None:
+        self._stopping = True
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._wake_write, b"!")
+
+    def _next_timer(self) -> float:
+        feed_at = self._fed + (self._notifier.watchdog_seconds or math.inf)
+        scan_at = min(self._scan_at, self._files.next_settle)
+        return min(self._tick_at, self._save_at, scan_at, feed_at, self._operators.next_deadline)
+
+    def _run_timers(self) -> None:
+        clock = time.monotonic()
+        if clock >= self._tick_at:
+            self._tick_at, self._scan_at = clock + _TICK_SECONDS, clock
+            self._lock.keep()  # raises if another daemon took the home over, and this one must go
+            _survive(self._tick)
+        if clock >= min(self._scan_at, self._files.next_settle):
+            self._scan_at, self._scanned = math.inf, clock
+            _survive(self._scan)
+        if clock >= self._save_at:
+            self._save_at = math.inf
+            _survive(self._registry.save)
+        if self._registry.has_unsaved and self._save_at == math.inf and not self._journal.write_problem:
+            self._save_at = clock + _SAVE_DELAY_SECONDS
+        if clock >= self._fed + (self._notifier.watchdog_seconds or math.inf):
+            self._fed = clock
+            self._notifier.send("WATCHDOG=1")
+
+    def _tick(self) -> None:
+        self._journal.check_file()
+        self._trainers.tick()
+        self._registry.evict(time.time())
+        self._transport.keep_bound()
+
+    def _scan(self) -> None:
+        self._watcher.watch(self._trainers.scan_files())
+        self._registry.save()
+
+    def _dispatch(self, message: Message) -> None:
+        peer, body = message.peer, message.body
+        from_trainer = body is not None and protocol.is_from_trainer(body)
+        try:
+            if message.revoked:
+                self._trainers.drop_peer(peer, f"its key {message.key} was revoked")
+                raise Refused(f"the key {quoted(message.key)} is revoked", "Ask for a new key.")
+            if body is None:
+                raise Refused("the message has many parts", "Send one frame of JSON.")
+            if not from_trainer:
+                self._operators.handle(
+                    protocol.decode_request(body), message.key, partial(self._answer, peer)
+                )
+            elif isinstance(news := protocol.decode_from_trainer(body), protocol.Report):
+                self._trainers.report(peer, news)
+            elif self._trainers.hello(peer, news):
+                self._registry.save()
+        except Refused as refusal:
+            log.warning("request_refused", cause=refusal.cause, key=message.key)
+            self._answer(peer, protocol.Rejected(str(refusal)) if from_trainer else protocol.refusal(refusal))
+        except Exception as error:
+            log.exception("request_failed")
+            text = f"the daemon failed on this request ({quoted(error)}); its log has the details"
+            failure = protocol.Reply("refused", error=f"{text}. Check `lrctl status`.", message=text)
+            self._answer(peer, protocol.Rejected(text) if from_trainer else failure)
+
+    def _answer(self, peer: Peer, answer: object) -> None:
+        self._transport.send(peer, protocol.encode(answer))
+
+    def _describe(self) -> protocol.Pong:
+        return protocol.Pong(
+            version=__version__,
+            time=time.time(),
+            pid=os.getpid(),
+            home=str(self._home),
+            signals=str(self._files.folder),
+            listen=self._transport.listen,
+            connected_runs=len(self._trainers.connected),
+            journal_problem=self._journal.write_problem or self._journal.loss,
+            watch_problem=self._watcher.problem,
+        )
+
+
+def _survive(task: Callable[[], object]) -> None:
+    """One run's trouble must not take the controls away from the others."""
+    try:
+        task()
+    except Exception:
+        log.exception("task_failed", task=task.__name__)

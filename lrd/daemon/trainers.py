@@ -1,0 +1,252 @@
+"""The daemon's side of each trainer's connection: who it is, whether it lives, and what it has been sent."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lrd import protocol
+from lrd._errors import Refused
+from lrd._process import is_alive
+from lrd.daemon import reports
+from lrd.daemon.registry import Registry
+from lrd.daemon.run import Record, Run
+from lrd.daemon.signals import SignalFiles
+from lrd.daemon.transport import Peer
+from lrd.protocol import Change, Hello, Report
+
+_LOST_SECONDS = 15.0
+_SUSPECT_SECONDS = 1.5  # a trainer reports every second
+_KEEP_ALIVE_SECONDS = 5.0
+_CHECKPOINT_SECONDS = 30.0  # how old the journal's step and curve may be
+
+
+@dataclass(slots=True)
+class _Line:
+    peer: Peer
+    heard: float
+    stored: float
+    told: float = 0.0
+    revision: int = 0  # the last one sent
+    saved: str | None = None  # the last change acknowledged
+    warnings: tuple[str, ...] = ()
+    polls: int = 0
+    answers: int = 0
+
+
+class Trainers:
+    def __init__(
+        self, registry: Registry, files: SignalFiles, send: Callable[[Peer, bytes], bool | None]
+    ) -> None:
+        self._registry = registry
+        self._files = files
+        self._send = send
+        self._lines: dict[Run, _Line] = {}
+        self._runs: dict[Peer, Run] = {}
+        self._behind: set[Run] = set()  # owed a snapshot or an acknowledgement
+        self._started = time.monotonic()
+
+    @property
+    def connected(self) -> list[Run]:
+        return list(self._lines)
+
+    def hello(self, peer: Peer, hello: Hello) -> Run | None:
+        protocol.run_name(hello.name)
+        reports.check_facts(hello.facts)
+        now, registry, warnings = time.time(), self._registry, []
+        if len(self._lines) >= protocol.MAX_RUNS and peer not in self._runs:
+            raise Refused("the daemon has reached its limit of 4,000 connected runs", "Start a second one.")
+        lineage, parent = hello.lineage, hello.forked_from
+        run = registry.by_lineage(lineage)
+        if run and run.record.process == hello.process and hello.serial <= run.record.serial:
+            return None
+        if run and self._held_by_another(run, hello):
+            if is_alive(hello.process) is False:
+                return None
+            # The same for every hello of a session, so that a repeated hello forks once.
+            fork = hashlib.blake2b(f"{lineage}/{hello.session}".encode(), digest_size=8).hexdigest()
+            warnings.append(
+                f"{run.name} is still running from this checkpoint's lineage, so this run is a fork"
+            )
+            lineage, parent, run = fork, lineage, registry.by_lineage(fork)
+        known = run is not None
+        run = run or Run(Record(hello.name, lineage, hello.facts, forked_from=parent))
+        starting = hello.session != run.record.session
+
+        name = self._free_name(run, hello)
+        if name != run.name:
+            warnings.append(f"another live process holds the name {run.name}, so this run is {name}")
+        earlier = registry.by_name(name)
+        if earlier is not None and earlier is not run:
+            self.disconnect(earlier, "finished" if earlier.record.process == hello.process else "lost")
+        if (previous := self._runs.get(peer)) not in (None, run):
+            self.disconnect(previous, "finished")
+        registry.give_name(run, name)
+        self._merge(run, hello, known, now)
+
+        if hello.signal_file and peer.remote:
+            warnings.append("signal_file= only works on the daemon's host, and is ignored")
+        own_path = None if peer.remote else hello.signal_file
+        run.record.signal_file = own_path or self._files.default_path(name)
+        if (
+            earlier is not None
+            and earlier is not run
+            and (retired := self._files.inherit(run, earlier.record))
+        ):
+            warnings.append(retired)
+            run.note(now, "retired", step=hello.facts.step, via="file", message=retired)
+        self._hang_up(run)
+        self._files.scan(run, starting=starting)
+        if run.file_problem:
+            warnings.append(run.file_problem)
+        clock = time.monotonic()
+        self._lines[run] = _Line(peer, clock, clock, warnings=tuple(warnings))
+        self._runs[peer] = run
+        self.changed(run)
+        return run
+
+    def report(self, peer: Peer, report: Report) -> Run | None:
+        run = self._runs.get(peer)
+        if run is None:
+            self._send(peer, protocol.encode(protocol.Unknown()))
+            return None
+        reports.check_facts(report.facts)
+        line, now, clock = self._lines[run], time.time(), time.monotonic()
+        line.heard, line.answers = clock, report.answers
+        reports.hear(run, report.facts, now)
+        run.unsaved.points += report.points
+        for change in report.changes:
+            if change.parent == run.record.head:
+                self._confirm(run, change, now)
+        if report.leaving:
+            self.disconnect(
+                run, report.leaving, "it ended with an error" if report.leaving == "lost" else None
+            )
+        elif run.unsaved.record:
+            self.changed(run)
+        elif clock - line.told > _KEEP_ALIVE_SECONDS:
+            self._tell(line, protocol.Saved(line.saved))
+        return run
+
+    def changed(self, run: Run) -> None:
+        self._registry.touch(run)
+        if run in self._lines:
+            self._behind.add(run)
+
+    def publish(self) -> None:
+        """Send what each trainer is owed. One whose queue is full gets the latest state later."""
+        for run in list(self._behind):
+            line, record = self._lines[run], run.record
+            if line.revision != record.revision:
+                if not self._tell(line, run.snapshot(line.warnings)):
+                    continue
+                line.revision, line.warnings = record.revision, ()
+            if line.saved != record.head:
+                if run.unsaved.changes or not self._tell(line, protocol.Saved(record.head)):
+                    continue
+                line.saved = record.head
+            self._behind.discard(run)
+
+    def poll(self, run: Run) -> Callable[[], bool]:
+        """Ask for a fresh report. The result tells whether there is no more to wait for."""
+        line = self._lines.get(run)
+        if line is None or run.record.state != "running":
+            return lambda: True
+        number = line.polls = line.polls + 1
+        sent = self._tell(line, protocol.Poll(number))
+        return lambda: not sent or line.answers >= number or self._lines.get(run) is not line
+
+    def check(self, run: Run, *, at_once: bool = False) -> None:
+        """Mark the run lost if its process has ended or it has long been silent."""
+        record, line = run.record, self._lines.get(run)
+        silent = time.monotonic() - (line.heard if line else self._started)
+        if (line is None and record.state != "running") or (silent < _SUSPECT_SECONDS and not at_once):
+            return
+        alive = record.process and is_alive(record.process)
+        if alive is False:
+            self.disconnect(run, "lost", "its process ended")
+        elif silent > _LOST_SECONDS and line and self._tell(line, protocol.Poll(0)):
+            reports.leave(run, "lost", time.time(), f"silent for {_LOST_SECONDS:g} s")
+            if run.unsaved.record:
+                self.changed(run)
+        elif silent > _LOST_SECONDS:
+            self.disconnect(run, "lost", f"silent for {_LOST_SECONDS:g} s")
+
+    def tick(self) -> None:
+        clock = time.monotonic()
+        for run in list(self._registry.runs.values()):
+            self.check(run)
+        overdue = [
+            (run, line) for run, line in self._lines.items() if clock - line.stored > _CHECKPOINT_SECONDS
+        ]
+        for run, line in overdue[: 1 + len(self._lines) // 20]:  # a few at a time keeps each commit short
+            line.stored = clock
+            self._registry.touch(run)
+
+    def scan_files(self) -> list[Path]:
+        """Read every connected run's signal file, and return those outside the signals folder."""
+        self._files.next_settle = float("inf")
+        for run in self._lines:
+            self._files.scan(run)
+            if run.unsaved.record:
+                self.changed(run)
+        usual = str(self._files.folder)
+        paths = (run.record.signal_file for run in self._lines)
+        return [Path(path) for path in paths if path.rpartition("/")[0] != usual or not path.endswith(".lr")]
+
+    def drop_peer(self, peer: Peer, why: str) -> None:
+        if run := self._runs.get(peer):
+            self.disconnect(run, "lost", why)
+
+    def disconnect(self, run: Run, state: protocol.State, why: str | None = None) -> None:
+        if run.record.state == "running" or run in self._lines:
+            reports.leave(run, state, time.time(), why)
+            self._registry.touch(run)
+        self._hang_up(run)
+
+    def _hang_up(self, run: Run) -> None:
+        if line := self._lines.pop(run, None):
+            self._runs.pop(line.peer, None)
+        self._behind.discard(run)
+        self._files.forget(run)
+
+    def _tell(self, line: _Line, message: protocol.ToTrainer) -> bool:
+        line.told = time.monotonic()
+        return bool(self._send(line.peer, protocol.encode(message)))
+
+    def _held_by_another(self, run: Run, hello: Hello) -> bool:
+        record, line = run.record, self._lines.get(run)
+        if record.process in (None, hello.process) or record.state == "finished":
+            return False
+        assert record.process is not None
+        if (alive := is_alive(record.process)) is not None:
+            return alive and (record.state == "running" or line is not None)
+        self.check(run, at_once=True)
+        return line is not None and record.state == "running" and self._tell(line, protocol.Poll(0))
+
+    def _free_name(self, run: Run, hello: Hello) -> str:
+        lineage = run.record.lineage
+        stem = protocol.without_suffix(run.name, lineage)
+        for name in (run.name, *(f"{stem[: 63 - size]}-{lineage[:size]}" for size in range(4, 17))):
+            holder = self._registry.by_name(name)
+            if holder is None or holder is run or not self._held_by_another(holder, hello):
+                return protocol.run_name(name)
+        raise Refused(f"every name for {run.name} is taken", "Give attach() another run=.")
+
+    def _merge(self, run: Run, hello: Hello, known: bool, now: float) -> None:
+        journal = self._registry.journal
+        root = hello.changes[0].parent if hello.changes else hello.head
+        unbroken = root is None or journal.knows(run, root)
+        for change in hello.changes:
+            if not journal.knows(run, change.id):
+                self._confirm(run, change, now)
+        resumed = hello.session != run.record.session
+        past = journal.ended(run, (override.id for override in hello.held), expired=resumed)
+        reports.register(run, hello, past, known, now)
+        if not unbroken:
+            reports.summarise(run, hello.held, hello.facts.step)
+
+    def _confirm(self, run: Run, change: Change, now: float) -> None:
+        past = self._registry.journal.ended(run, [*(drop.id for drop in change.drop), *change.started])
+        reports.confirm(run, change, past, now)

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+
+from support.daemon import Daemon
+
+os.environ["OMP_NUM_THREADS"] = "1"
+pytest.register_assert_rewrite("support.trainer")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """A scratch home for every test, so that none meets a daemon that it did not start."""
+    for name in [name for name in os.environ if name.startswith("LRD_")] + ["NOTIFY_SOCKET", "NO_COLOR"]:
+        monkeypatch.delenv(name, raising=False)
+    path = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("LRD_HOME", str(path))
+    yield path
+    from lrd_client._hook import _open
+
+    for hook in list(_open.values()):
+        hook.close()
+
+
+@pytest.fixture
+def stopped_daemon(home, tmp_path):
+    daemon = Daemon(home, tmp_path / "daemon.log")
+    yield daemon
+    daemon.stop()
+    assert not [event for event in daemon.log() if "exception" in event]
+
+
+@pytest.fixture
+def daemon(stopped_daemon):
+    """The real `lrd`, running."""
+    return stopped_daemon.start()

@@ -1,0 +1,1 @@
+"""What the tests share: the real daemon, and trainers whose rates show in their weights."""
