@@ -33,16 +33,6 @@ def weights(**values):
     )
 
 
-def rates_in_weights(optimizer, update=None):
-    """Each group's rate in one plain SGD update, read from how far a gradient of 1 moves a weight of 0."""
-    probes = [group["params"][0] for group in optimizer.param_groups]
-    for probe in probes:
-        probe.data.zero_()
-        probe.grad = torch.ones_like(probe)
-    (update or optimizer.step)()
-    return [-probe.flatten()[0].item() for probe in probes]
-
-
 class Training:
     """A seeded run that uses dropout, BatchNorm, Adam and every global random generator."""
 

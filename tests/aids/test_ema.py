@@ -244,10 +244,11 @@ def test_with_an_optimizer_it_updates_once_after_each_step(kind, hooked):
     assert averaged(ema, model)["w"].item() == close(5)
 
 
-def test_it_stands_still_when_grad_scaler_skips_an_update():
+@pytest.mark.parametrize(("fused", "average"), [(False, 5), (True, 39 / 7)])
+def test_it_stands_still_when_grad_scaler_skips_an_update_unless_fused(fused, average):
     model = nn.Linear(1, 1, bias=False)
     fill(model, 0)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, fused=fused)
     ema, scaler = EMA(model, 0.5, optimizer=optimizer), torch.amp.GradScaler("cpu", init_scale=8)
     for gradient in -3, -3, math.inf:
         optimizer.zero_grad()
@@ -255,7 +256,7 @@ def test_it_stands_still_when_grad_scaler_skips_an_update():
         scaler.step(optimizer)
         scaler.update()
     assert scaler.get_scale() == 4
-    assert averaged(ema, model)["weight"].item() == pytest.approx(5)
+    assert averaged(ema, model)["weight"].item() == pytest.approx(average)
 
 
 def test_the_fake_step_of_a_distributed_checkpoint_is_not_an_update():

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from aids.rig import Training, assert_identical, close, rates_in_weights, reference_cases, weights
+from aids.rig import Training, assert_identical, close, reference_cases, weights
 from lrd import Refused
 from lrd.chain import Chain, MultiStep, Warmup
 from lrd_client import KeyframeLR, attach, find_lr
+from support.trainer import measured_step
 
 VALLEY = [1.0, 0.8, 0.5, 0.7, 9.0]
 SWEEP = {"start": 1e-3, "end": 100, "steps": 5, "beta": 0}  # the valley's floor lies at 0.1
@@ -30,7 +31,7 @@ class Scripted:
         self.seen = []
 
     def step(self, loss):
-        self.seen.append(rates_in_weights(self.optimizer))
+        self.seen.append(measured_step(self.optimizer))
         return loss
 
     def find(self, losses=VALLEY, **settings):
@@ -62,13 +63,13 @@ def test_the_sweep_and_the_rate_that_is_set_keep_the_groups_ratio(strength, rate
     result = run.find(strength=strength)
     assert [slow for slow, _ in run.seen] == close([rate / 10 for rate in RATES])
     assert result.lr == close(rate)
-    assert rates_in_weights(run.optimizer) == [close(rate / 10), result.lr]
+    assert measured_step(run.optimizer) == [close(rate / 10), result.lr]
 
 
 def test_an_optimizer_whose_rates_are_all_0_gets_one_rate():
     run = Scripted(slow=0.0, fast=0.0)
     run.find()
-    assert rates_in_weights(run.optimizer) == close([0.01, 0.01])
+    assert measured_step(run.optimizer) == close([0.01, 0.01])
 
 
 def test_a_tensor_rate_stays_the_same_tensor():
@@ -77,7 +78,7 @@ def test_a_tensor_rate_stays_the_same_tensor():
     run.find()
     assert run.fast_rates() == close(RATES)
     assert all(group["lr"] is rate for group in run.optimizer.param_groups)
-    assert rates_in_weights(run.optimizer) == close([0.01, 0.01])
+    assert measured_step(run.optimizer) == close([0.01, 0.01])
 
 
 @pytest.mark.parametrize("updates_before", [0, 1, 2])
@@ -85,11 +86,11 @@ def test_the_rate_becomes_the_peak_of_an_attached_chain(updates_before):
     run = Scripted()
     with attach(run.optimizer, Chain([Warmup(length=2), MultiStep(milestones=[3], gamma=0.5)], lr=0.3)):
         for _ in range(updates_before):
-            rates_in_weights(run.optimizer)
+            measured_step(run.optimizer)
         run.find()
         assert run.seen == [close([rate / 10, rate]) for rate in RATES]
         for rate in [0, 0.005, 0.01, 0.005][updates_before:]:
-            assert rates_in_weights(run.optimizer) == close([rate / 10, rate])
+            assert measured_step(run.optimizer) == close([rate / 10, rate])
 
 
 @pytest.mark.parametrize("own_peak", [None, 0.3])
@@ -102,7 +103,7 @@ def test_a_resumed_chain_keeps_the_peak_that_was_found(own_peak):
         checkpoint = first.optimizer.state_dict()
     with attach(resumed.optimizer, chain):
         resumed.optimizer.load_state_dict(checkpoint)
-        assert rates_in_weights(resumed.optimizer) == close([0.0005, 0.005])
+        assert measured_step(resumed.optimizer) == close([0.0005, 0.005])
 
 
 SCHEDULERS = {
@@ -198,7 +199,7 @@ def test_a_failed_sweep_says_why_sets_nothing_and_deletes_nothing(losses, reason
         result = run.find(losses or iter(VALLEY[:3]), mode="graph_and_set", plot=tmp_path / "graph.svg")
     assert result.lr is None
     assert reason in result.reason
-    assert rates_in_weights(run.optimizer) == [0.05, 0.5]
+    assert measured_step(run.optimizer) == [0.05, 0.5]
     assert {"model.pt", "graph.svg"} <= {path.name for path in tmp_path.iterdir()}
 
 
@@ -239,7 +240,7 @@ def test_modes(mode, files, rate, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(folder := tmp_path_factory.mktemp("work"))
     run = Scripted()
     assert run.find(mode=mode).lr == close(0.01)
-    assert rates_in_weights(run.optimizer)[1] == close(rate)
+    assert measured_step(run.optimizer)[1] == close(rate)
     assert [path.name for path in folder.iterdir()] == files
     assert all((folder / name).read_bytes().startswith(b"\x89PNG") for name in files)
 

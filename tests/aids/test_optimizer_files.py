@@ -4,9 +4,10 @@ import sys
 import pytest
 import torch
 
-from aids.rig import close, rates_in_weights, reference_cases, weights
+from aids.rig import close, reference_cases, weights
 from lrd import Refused
 from lrd_client import attach, build_optimizer
+from support.trainer import measured_step
 
 OWN = """\
 lr = 0.2
@@ -84,7 +85,7 @@ def test_one_file_gives_both_optimizer_and_chain(text, rates, saved):
     optimizer = build_optimizer(weights(w=[0.0]), saved(text))
     with attach(optimizer, saved(text), steps_per_epoch=2):
         # With a constant gradient Adam too moves a weight by the rate, but for its epsilon.
-        assert [rates_in_weights(optimizer)[0] for _ in rates] == pytest.approx(rates, rel=1e-6)
+        assert [measured_step(optimizer)[0] for _ in rates] == pytest.approx(rates, rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_a_placeholder_is_named_and_a_keyword_fills_it(saved):
     path = saved(MOLCRAFT.replace("lr: 0.2,", "lr: !SUB '${lr}',"))
     with pytest.raises(Refused, match=r"lr is the placeholder !SUB \$\{lr\}.*pass lr="):
         build_optimizer(weights(w=[0.0]), path)
-    assert rates_in_weights(build_optimizer(weights(w=[0.0]), path, lr=0.3, eps=0)) == close([0.3])
+    assert measured_step(build_optimizer(weights(w=[0.0]), path, lr=0.3, eps=0)) == close([0.3])
 
 
 def test_molcrafts_limit_on_the_norm_clips_or_is_reported(saved):
