@@ -1,0 +1,215 @@
+"""lrd for Lightning: `Trainer(callbacks=[LrdCallback()])`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, Unpack
+
+import torch
+
+from lrd._errors import Refused
+from lrd.chain import Chain
+from lrd.chain._positions import count
+from lrd_client._callback import BaseCallback, Keywords
+from lrd_client._hook import Hook
+
+__all__ = ["LrdCallback"]
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Lightning comes under two names, and each Trainer accepts only its own kind of Callback."""
+    classes: list[type] = []
+    with suppress(ImportError):
+        import pytorch_lightning
+
+        classes.append(pytorch_lightning.Callback)
+    try:
+        import lightning.pytorch
+
+        classes.insert(0, lightning.pytorch.Callback)
+    except ImportError as error:
+        if not classes:
+            raise ImportError("lrd_client.lightning needs Lightning: pip install 'lrd[lightning]'") from error
+    return tuple(classes)
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+    from lightning.pytorch import LightningModule, Trainer
+else:
+    _Callback = type("_Callback", _callback_classes(), {})
+
+
+class LrdCallback(BaseCallback, _Callback):
+    """Attaches to the trainer's optimizer for the length of each `fit`.
+
+    Args:
+        chain: As for `attach`.
+        monitor: The logged metric that feeds the chain's plateau link.
+        optimizer: Where the module has several optimizers, the index of the one to steer.
+        **keywords: Those of `attach`, but for `manual`. `steps_per_epoch` and `total_steps` default to
+            the trainer's.
+
+    Raises:
+        lrd.Refused: An argument is bad.
+    """
+
+    def __init__(
+        self,
+        chain: Chain | str | os.PathLike[str] | None = None,
+        *,
+        monitor: str | None = None,
+        optimizer: int | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        super().__init__(chain, monitor=monitor, **keywords)
+        self._index = None if optimizer is None else count(optimizer, "optimizer", least=0)
+        self._log_name = "lrd/lr" if optimizer is None else f"lrd/lr-{self._index}"
+        self._steps_seen = 0
+        self._log_due = False
+        self._held_back: list[tuple[Any, str, int]] = []  # a LearningRateMonitor, its name for a group
+        self._wrapped: list[tuple[object, str]] = []
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(optimizer=self._index)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # No sooner: by now the checkpoint is loaded, the Tuner is done and the data has a length.
+        optimizer = self._choose(trainer)
+        steps_per_epoch, total_steps = _lengths(trainer)
+        hook = self._attach(
+            optimizer,
+            start_step=trainer.global_step if len(trainer.optimizers) == 1 else None,  # it counts them all
+            steps_per_epoch=steps_per_epoch,
+            total_steps=total_steps,
+        )
+        hook._show_step_of("Lightning", lambda: trainer.global_step)
+        self._steps_seen, self._log_due, self._held_back = hook.step_count, False, []
+        for other in _callbacks(trainer):
+            self._wrap(other, "_extract_lr", partial(self._hold_back, other, optimizer))
+            self._wrap(other, "lr_find", self._stand_aside)
+            self._wrap(other, "scale_batch_size", self._stand_aside)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if (hook := self._hook) is None:
+            return
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            batches = trainer.accumulate_grad_batches  # Lightning has divided the loss by this
+            hook.record_loss(loss if batches == 1 else loss.detach() * batches)
+        self._log_due = self._log_due or trainer._logger_connector.should_update_logs
+        if hook.step_count != self._steps_seen:
+            self._steps_seen = hook.step_count
+            if self._log_due or self._held_back:
+                self._log_rates(trainer, hook)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._feed_plateau(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.enable_validation:
+            self._feed_plateau(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end(lost=False)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end(lost=not isinstance(exception, KeyboardInterrupt))
+
+    def _end(self, *, lost: bool) -> None:
+        """A closed hook leaves its state in the optimizer, so a checkpoint saved after this has it."""
+        while self._wrapped:
+            other, method = self._wrapped.pop()
+            vars(other).pop(method, None)
+        if self._hook is not None:
+            self._hook._close("lost" if lost else "finished")
+
+    def _choose(self, trainer: Trainer) -> torch.optim.Optimizer:
+        known, index = len(trainer.optimizers), self._index or 0
+        remedy = (
+            'Give each its own callback and name: LrdCallback(optimizer=0, run="generator"), and so on.'
+            if known > 1
+            else "Use one LrdCallback, without optimizer=."
+        )
+        if self._index is None and known > 1:
+            raise Refused(f"the module has {known} optimizers", remedy)
+        if index >= known:
+            raise Refused(f"there is no optimizer {index}: the module has {known}, counted from 0", remedy)
+        for other in _callbacks(trainer):
+            if isinstance(other, LrdCallback) and other is not self:
+                if (other._index or 0) == index:
+                    raise Refused(f"two LrdCallbacks steer optimizer {index}", remedy)
+                if other._keywords.get("run") == self._keywords.get("run"):
+                    raise Refused("two LrdCallbacks have the same run name", remedy)
+        return trainer.optimizers[index]
+
+    def _feed_plateau(self, trainer: Trainer) -> None:
+        if self._monitor is None or self._hook is None:
+            return
+        metrics = trainer.callback_metrics
+        if self._monitor in metrics:
+            self._record_metric(self._hook, metrics[self._monitor])
+        else:
+            self._report_missing(self._hook, metrics)
+
+    def _wrap(self, other: object, method: str, wrapper: Callable[..., Any]) -> None:
+        """Until training ends, have `wrapper` take calls of another callback's method, if it has one."""
+        if callable(original := getattr(other, method, None)):
+            setattr(other, method, partial(wrapper, original))
+            self._wrapped.append((other, method))
+
+    def _stand_aside(self, search: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A finder that runs in the middle of `fit` makes trial updates, and then undoes them."""
+        if self._hook is None:
+            return search(*args, **kwargs)
+        with self._hook._paused():
+            return search(*args, **kwargs)
+
+    def _hold_back(
+        self, monitor: Any, optimizer: Any, read: Callable[..., Any], group: dict[str, Any], name: str
+    ) -> Any:
+        """LearningRateMonitor reads a rate before the update, when the one to be used is not yet known."""
+        for index, ours in enumerate(optimizer.param_groups):
+            if ours is group:
+                if (monitor, name, index) not in self._held_back:
+                    self._held_back.append((monitor, name, index))
+                return {}
+        return read(group, name)
+
+    def _log_rates(self, trainer: Trainer, hook: Hook) -> None:
+        rates = hook.lrs
+        logs = {self._log_name: hook.lr} if self._log_due else {}
+        for monitor, name, index in self._held_back:
+            if index < len(rates):
+                logs[name] = rates[index]
+                monitor.lrs.setdefault(name, []).append(rates[index])
+                device = trainer.strategy.root_device
+                trainer.callback_metrics[name] = torch.full((), rates[index], device=device)
+        self._log_due, self._held_back = False, []
+        for logger in trainer.loggers:
+            logger.log_metrics(logs, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def _callbacks(trainer: Any) -> list[object]:
+    return list(trainer.callbacks)
+
+
+def _lengths(trainer: Trainer) -> tuple[int | None, int | None]:
+    """The updates in an epoch and in the run, where Lightning can know them."""
+    accumulation_varies = any(hasattr(other, "get_accumulate_grad_batches") for other in _callbacks(trainer))
+    if accumulation_varies or not trainer.lightning_module.automatic_optimization:
+        return None, None
+    per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+    return _whole(per_epoch), _whole(trainer.estimated_stepping_batches)
+
+
+def _whole(steps: float) -> int | None:
+    return math.ceil(steps) if 0 < steps < math.inf else None

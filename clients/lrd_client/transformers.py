@@ -1,0 +1,158 @@
+"""lrd for Hugging Face transformers: `Trainer(..., callbacks=[LrdCallback()])`."""
+
+import math
+import os
+from typing import Any, Unpack
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lrd.chain import Chain
+from lrd_client import _state
+from lrd_client._callback import BaseCallback, Keywords, unsteerable
+from lrd_client._log import log
+
+try:
+    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments, optimization
+    from transformers.trainer_utils import has_length
+except ImportError as error:
+    raise ImportError(
+        "lrd_client.transformers needs transformers: pip install 'lrd[transformers]'"
+    ) from error
+
+__all__ = ["LrdCallback"]
+
+# These step after an evaluation. With them the Trainer logs the first group's rate, not `get_last_lr()`.
+_METRIC_SCHEDULERS = (ReduceLROnPlateau, getattr(optimization, "GreedyLR", ReduceLROnPlateau))
+
+
+class LrdCallback(BaseCallback, TrainerCallback):
+    """Attaches to the trainer's optimizer for the length of each `train`.
+
+    Args:
+        chain: As for `attach`. It takes the place of the trainer's scheduler.
+        monitor: The evaluation metric that feeds the chain's plateau link, with or without `eval_`.
+        **keywords: Those of `attach`, but for `manual`. `steps_per_epoch` and `total_steps` default to
+            the trainer's.
+
+    Raises:
+        lrd.Refused: An argument is bad.
+    """
+
+    def __init__(
+        self,
+        chain: Chain | str | os.PathLike[str] | None = None,
+        *,
+        monitor: str | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        super().__init__(chain, monitor=monitor, **keywords)
+        self._training = False
+        self._set_aside: list[tuple[dict[str, Any], Any, float]] = []  # a group, its own rate, the one shown
+        self._fed_at = 0
+        self._unmatched: dict[str, object] | None = None  # the metrics of an evaluation that lacked ours
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        optimizer, loader = kwargs["optimizer"], kwargs["train_dataloader"]
+        if (name := _text(args.optim)).endswith(("_layerwise", "lomo")):
+            raise unsteerable(f"{name} updates the weights during the backward pass")
+        self._put_back()
+        if self._hook is not None:
+            self._hook._close("lost")  # it is still open only if the last `train` raised
+            if state.global_step == 0:  # the Trainer starts its schedule again, on the same optimizer
+                optimizer.param_groups[0].pop(_state.KEY, None)
+        if self._chain is not None:
+            _take_over(args, optimizer)
+        batches = len(loader) if has_length(loader) else 0
+        hook = self._attach(
+            optimizer,
+            start_step=state.global_step,
+            steps_per_epoch=math.ceil(batches / args.gradient_accumulation_steps) or None,
+            total_steps=state.max_steps,
+        )
+        hook._show_step_of("transformers", lambda: state.global_step)
+        self._training, self._fed_at, self._unmatched = True, state.global_step, None
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """The Trainer reads the rate for its logs right after this, and then steps its scheduler."""
+        if self._hook is None:
+            return
+        rates, scheduler = self._hook.lrs, kwargs["lr_scheduler"]
+        reads_group = isinstance(scheduler, _METRIC_SCHEDULERS)
+        if not reads_group:
+            _answer_once(scheduler, rates)
+        if reads_group or self._chain is not None:
+            for group, rate in zip(kwargs["optimizer"].param_groups, rates, strict=False):
+                self._set_aside.append((group, group["lr"], rate))
+                group["lr"] = rate
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._put_back()
+        self._report_unmatched()
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._hook is not None and isinstance(loss := kwargs["logs"].get("loss"), float):
+            self._hook.record_loss(loss)
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """One evaluation calls this once for each of its datasets."""
+        if not (self._training and self._hook and self._monitor) or state.global_step == self._fed_at:
+            return
+        metrics = kwargs["metrics"]
+        name = self._monitor if self._monitor in metrics else f"eval_{self._monitor}"
+        if name in metrics:
+            self._fed_at, self._unmatched = state.global_step, None
+            self._record_metric(self._hook, metrics[name])
+        else:
+            self._unmatched = (self._unmatched or {}) | metrics
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._report_unmatched()
+        self._training = False
+        if self._hook is not None:
+            self._hook.close()
+
+    def _put_back(self) -> None:
+        """With a chain, this also undoes what the scheduler wrote."""
+        while self._set_aside:
+            group, own, shown = self._set_aside.pop()
+            if self._chain is not None or group["lr"] is shown:  # else another callback has set a rate
+                group["lr"] = own
+
+    def _report_unmatched(self) -> None:
+        if self._hook is not None and self._unmatched is not None:
+            self._report_missing(self._hook, self._unmatched)
+            self._unmatched = None
+
+
+def _take_over(args: TrainingArguments, optimizer: Any) -> None:
+    for group in optimizer.param_groups:  # so that a second `train` finds the peak, not the last rate
+        group.setdefault("initial_lr", float(group["lr"]))
+    chosen = _text(args.lr_scheduler_type) not in ("linear", "constant") or args.warmup_steps
+    if chosen and args.process_index == 0:
+        log.info("the chain sets the rate, so lr_scheduler_type and warmup_steps have no effect")
+
+
+def _answer_once(scheduler: Any, rates: list[float]) -> None:
+    """Shadow `get_last_lr` for one call. Anything left on the scheduler would go into its checkpoint."""
+
+    def get_last_lr() -> list[float]:
+        vars(scheduler).pop("get_last_lr", None)
+        return rates
+
+    scheduler.get_last_lr = get_last_lr
+
+
+def _text(choice: object) -> str:
+    return str(getattr(choice, "value", choice))
