@@ -16,11 +16,9 @@ from lrd._text import plain, quoted
 SOCKET_NAME = "lrd.sock"
 _LONGEST_SOCKET_PATH = 103
 _TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._*-]+):([0-9]{1,5})")
-_HANDSHAKE_FAILED = (
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-)
+_HANG_UPS = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_HANDSHAKES = _HANG_UPS | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_SUCCEEDED
+_MAX_HANG_UPS = 3  # a daemon that is stopping hangs up too, but not again and again
 
 
 def home() -> Path:
@@ -31,7 +29,9 @@ def home() -> Path:
 def host_and_port(address: str) -> tuple[str, int]:
     match = _TCP.fullmatch(address)
     if not match or not 0 < int(match[2]) < 65536:
-        raise Refused(f"{quoted(address)} is not an address", "Write tcp://HOST:PORT or ipc:///PATH.")
+        raise Refused(
+            f"{quoted(address)} is not an address", "Write tcp://HOST:PORT, with a port of 1 to 65535."
+        )
     return match[1].strip("[]"), int(match[2])
 
 
@@ -57,11 +57,22 @@ class Endpoint:
         self.path = self.key = None
         if self.address.startswith("ipc://"):
             self.path = Path(self.address.removeprefix("ipc://")).absolute()
-        else:
-            from lrd._keys import client_key
+            return
+        if not _TCP.fullmatch(self.address) or "*" in self.address:
+            remedy = "Set LRD_ENDPOINT to tcp://HOST:PORT with the daemon's host, or to ipc:///PATH."
+            raise Refused(f"{quoted(self.address)} is not a daemon's address", remedy)
+        from lrd._keys import client_key_path, read_key
 
-            host_and_port(self.address)
-            self.key = client_key(key)
+        host_and_port(self.address)
+        self._key_path = client_key_path(key)
+        self.key = read_key(self._key_path)
+
+    def reread_key(self) -> None:
+        """So that a run of many days outlives a change of keys. A file that has gone changes nothing."""
+        from lrd._keys import read_key
+
+        with suppress(Refused):
+            self.key = read_key(self._key_path)
 
     def probe(self) -> None:
         """Raise unless something listens. ZMQ itself would wait in silence."""
@@ -81,6 +92,15 @@ class Endpoint:
             raise Unreachable(plain(f"no daemon answers at {self.address}{detail}"), remedy) from None
 
 
+def listens(path: Path) -> bool:
+    """Whether some process, frozen or not, is behind this socket file."""
+    try:
+        _probe_unix(path)
+    except OSError:
+        return False
+    return True
+
+
 def _probe_unix(path: Path) -> None:
     name = SocketPath(path)
     try:
@@ -91,12 +111,34 @@ def _probe_unix(path: Path) -> None:
         name.close()
 
 
+def monitor(watched: zmq.Socket[bytes], events: int) -> zmq.Socket[bytes]:
+    """A socket for `next_event`. Its queue has no limit, because a full one stalls ZMQ's I/O thread."""
+    address = f"inproc://monitor-{os.urandom(8).hex()}"
+    watched.monitor(address, events)
+    reader: zmq.Socket[bytes] = watched.context.socket(zmq.PAIR)
+    reader.rcvhwm = reader.linger = 0
+    reader.connect(address)
+    return reader
+
+
+def next_event(reader: zmq.Socket[bytes]) -> tuple[int, int] | None:
+    """The kind of event, and its descriptor or error code."""
+    try:
+        head = reader.recv_multipart(zmq.DONTWAIT)[0]
+    except zmq.Again:
+        return None
+    return int.from_bytes(head[:2], sys.byteorder), int.from_bytes(head[2:], sys.byteorder)
+
+
 class Connection:
     """A socket that queues nothing for an absent daemon, and never blocks an exit."""
 
     def __init__(self, context: zmq.Context[Any], endpoint: Endpoint, kind: zmq.SocketType) -> None:
         endpoint.probe()
+        if endpoint.key:
+            endpoint.reread_key()
         self._endpoint = endpoint
+        self._hang_ups = 0
         self._path = endpoint.path and SocketPath(endpoint.path)
         self._monitor: zmq.Socket[bytes] | None = None
         self.socket: zmq.Socket[bytes] = context.socket(kind)
@@ -109,21 +151,27 @@ class Connection:
             self.socket.curve_serverkey = key.server.encode()
             self.socket.curve_publickey = key.public.encode()
             self.socket.curve_secretkey = key.secret.encode()
-            self._monitor = self.socket.get_monitor_socket(_HANDSHAKE_FAILED)
+            self._monitor = monitor(self.socket, _HANDSHAKES)
         self.socket.connect(f"ipc://{self._path.name}" if self._path else endpoint.address)
 
     def check_key(self) -> None:
-        """Raise if the daemon turned this client away. Call it often: an unread monitor stalls ZMQ."""
-        if self._monitor is not None and self._endpoint.key and self._monitor.poll(0):
+        """Raise if the daemon turned this client away, which ZMQ itself never reports."""
+        if self._monitor is None or self._endpoint.key is None:
+            return
+        unknown = False
+        while event := next_event(self._monitor):
+            unknown = event[0] == zmq.EVENT_HANDSHAKE_FAILED_AUTH
+            self._hang_ups = self._hang_ups + 1 if event[0] & _HANG_UPS else 0
+        if unknown or self._hang_ups >= _MAX_HANG_UPS:
+            why = "it is revoked" if unknown else "it belongs to another daemon, or no lrd has that port"
             raise Refused(
-                f"the daemon at {self._endpoint.address} did not accept the key "
-                f"{quoted(self._endpoint.key.name)}: it is revoked, or belongs to another daemon",
-                "On the daemon's host, `lrctl keys list` shows the keys and `lrctl keys new` makes one.",
+                f"{self._endpoint.address} did not accept the key {quoted(self._endpoint.key.name)}: {why}",
+                "On the daemon's host, `lrctl keys list` shows the keys and `lrctl keys new NAME` makes one.",
             )
 
     def close(self, linger_ms: int = 0) -> None:
         if self._monitor is not None:
-            self.socket.disable_monitor()
+            self.socket.monitor(None, 0)
             self._monitor.close(0)
         self.socket.close(linger_ms)
         if self._path:

@@ -5,25 +5,55 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from lrd._endpoint import SOCKET_NAME, listens
 from lrd._errors import Refused
+from lrd._files import read_regular
+from lrd._text import quoted
 
 JOURNAL_NAME = "journal.sqlite"
 LOCK_NAME = "lock"
+
+
+class _Taken(Refused):
+    def __init__(self, home: Path) -> None:
+        pid = lock_holder(home)
+        super().__init__(
+            f"a daemon{f' (pid {pid})' if pid else ''} already runs in {home}",
+            "Use that one, stop it, or set LRD_HOME to another folder.",
+        )
+
+
+def lock_holder(home: Path) -> int | None:
+    """The pid of the daemon that last took the lock."""
+    try:
+        return int(read_regular(home / LOCK_NAME, 20)[0])
+    except (OSError, ValueError):
+        return None
 
 
 class HomeLock:
     def __init__(self, home: Path) -> None:
         self._home = home
         self._path = home / LOCK_NAME
+        if not str(home).isprintable():
+            raise Refused(f"{quoted(str(home))} cannot be the home", "Give LRD_HOME a plain UTF-8 name.")
+        if lock_holder(home) is None and listens(home / SOCKET_NAME):  # somebody deleted the lock
+            raise _Taken(home)
         self._descriptor = self._take()
 
     def keep(self) -> None:
-        """Take the lock again if its file, or the whole home, was deleted."""
-        with suppress(FileNotFoundError):
+        """Take the lock again if its file, or the whole home, was deleted. Raises if another daemon has."""
+        with suppress(OSError):
             if self._path.stat().st_ino == os.fstat(self._descriptor).st_ino:
                 return
-        previous, self._descriptor = self._descriptor, self._take()
-        os.close(previous)
+        try:
+            previous, self._descriptor = self._descriptor, self._take()
+        except _Taken:
+            raise
+        except Refused:
+            return  # the disk may come back, and the connected runs still need their daemon
+        with suppress(OSError):
+            os.close(previous)
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -41,11 +71,9 @@ class HomeLock:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            holder = os.read(descriptor, 20).decode(errors="replace").strip() or "unknown"
             os.close(descriptor)
             if isinstance(error, BlockingIOError):
-                cause = f"a daemon (pid {holder}) already runs in {self._home}"
-                raise Refused(cause, "Use that one, stop it, or set LRD_HOME to another folder.") from None
+                raise _Taken(self._home) from None
             raise Refused(f"cannot lock {self._path}: {error.strerror}", "Use a local LRD_HOME.") from None
         with suppress(OSError):  # a full disk must not keep the daemon from starting
             os.ftruncate(descriptor, 0)

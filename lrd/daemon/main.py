@@ -39,9 +39,13 @@ def main(signals: Path | None, listen: str | None, log_format: str) -> None:
     It stays in the foreground and logs to stderr. Its home is LRD_HOME, else ~/.local/state/lrd/HOSTNAME.
     `lrctl service install` sets it up under systemd.
     """
+    import structlog
+
     from lrd._endpoint import home
     from lrd.daemon.server import Server
 
+    if sys.stderr is None:  # started with 2>&-
+        sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     _configure_log(console=log_format == "console" or (log_format == "auto" and sys.stderr.isatty()))
     _raise_open_file_limit()
     os.umask(0o077)
@@ -50,6 +54,9 @@ def main(signals: Path | None, listen: str | None, log_format: str) -> None:
             Server(home(), (signals or home() / "signals").absolute(), listen, cleanup).serve()
     except (LrdError, OSError) as error:
         click.echo(f"error: {plain(str(error))}", err=True)
+        sys.exit(1)
+    except Exception:
+        structlog.get_logger().exception("daemon_failed")
         sys.exit(1)
 
 

@@ -2,16 +2,18 @@
 
 import socket
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import structlog
 import zmq
-import zmq.utils.z85
 
 from lrd._endpoint import SOCKET_NAME, SocketPath, host_and_port
 from lrd._errors import Refused
 from lrd._keys import Keyring
+from lrd.daemon._gate import Gate
 from lrd.protocol import MAX_TRAINER_BYTES
 
 log = structlog.get_logger()
@@ -19,9 +21,12 @@ log = structlog.get_logger()
 _BATCH = 64  # so that a flood on one socket cannot starve the timers
 
 
-class Peer(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)  # frozen=True would slow every message down
+class Peer:
     remote: bool
     envelope: tuple[bytes, ...]
+    # Checked before each send. A revoked peer's own message has none, so that its refusal gets through.
+    gate_pass: str | None = field(default=None, compare=False)
 
 
 class Message(NamedTuple):
@@ -35,13 +40,12 @@ class Transport:
     def __init__(self, home: Path, listen: str | None) -> None:
         self.listen = listen
         self._home = home
-        self._keyring = Keyring(home)
         self._context = zmq.Context()
         self._paths: list[SocketPath] = []
         self._inode: int | None = None
         self._local = self._router()
         self._remote: zmq.Socket[bytes] | None = None
-        self._doorman: zmq.Socket[bytes] | None = None
+        self._gate: Gate | None = None
         self.sockets = [self._local]
         try:
             if listen is not None:
@@ -53,15 +57,18 @@ class Transport:
 
     def keep_bound(self) -> None:
         """Bind the socket file, and again if it was deleted. Open connections live on."""
-        path = self._home / SOCKET_NAME
-        if path.is_socket() and path.stat().st_ino == self._inode:
+        if self._gate is not None:
+            with suppress(OSError, Refused):  # a full disk is no reason to do without the socket
+                self._gate.keep_key()
+        if self._owns_socket_file():
             return
+        path = self._home / SOCKET_NAME
         self._paths.append(name := SocketPath(path))
         try:
             self._local.bind(f"ipc://{name.name}")
         except zmq.ZMQError as error:
             self._paths.pop().close()
-            raise Refused(f"cannot create {path}: {error}", "Set LRD_HOME to a local folder.") from None
+            raise Refused(f"cannot create {path}: {error}", "Free that name, or change LRD_HOME.") from None
         if self._inode is not None:
             log.warning("socket_recreated", path=str(path))
         self._inode = path.stat().st_ino
@@ -69,12 +76,12 @@ class Transport:
     def receive(self, source: zmq.Socket[bytes]) -> Iterator[Message]:
         for _ in range(_BATCH):
             try:
-                if source is self._doorman:
-                    self._admit(source.recv_multipart(zmq.DONTWAIT))
-                elif source is self._local:
+                if source is self._local:
                     yield _unwrap(False, source.recv_multipart(zmq.DONTWAIT))
-                else:
+                elif source is self._remote:
                     yield self._from_remote(source.recv_multipart(zmq.DONTWAIT, copy=False))
+                elif self._gate is not None:
+                    self._gate.attend(source)
             except zmq.Again:
                 return
 
@@ -82,6 +89,8 @@ class Transport:
         """True if queued, False if the peer's queue is full, None if it is gone. Never blocks."""
         target = self._remote if peer.remote else self._local
         assert target is not None
+        if peer.gate_pass and self._gate and not self._gate.honours(peer.gate_pass):
+            return None
         try:
             target.send_multipart([*peer.envelope, body], zmq.DONTWAIT)
         except zmq.Again:
@@ -91,11 +100,20 @@ class Transport:
         return True
 
     def close(self) -> None:
+        if self._owns_socket_file():  # else a successor may have put its own there
+            with suppress(OSError):
+                (self._home / SOCKET_NAME).unlink()
+        if self._gate is not None:
+            self._gate.close()
         self._context.destroy(linger=100)
-        if self._inode is not None:
-            (self._home / SOCKET_NAME).unlink(missing_ok=True)
         for path in self._paths:
             path.close()
+
+    def _owns_socket_file(self) -> bool:
+        try:
+            return (self._home / SOCKET_NAME).stat().st_ino == self._inode
+        except OSError:
+            return False
 
     def _router(self) -> zmq.Socket[bytes]:
         router: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
@@ -108,16 +126,11 @@ class Transport:
 
     def _listen(self, address: str) -> None:
         host, port = host_and_port(address)
-        key = self._keyring.server()
-        self._doorman = self._context.socket(zmq.REP)
-        self._doorman.bind("inproc://zeromq.zap.01")
         self._remote = remote = self._router()
-        self.sockets += [self._doorman, remote]
-        remote.curve_server = True
-        remote.curve_publickey, remote.curve_secretkey = key.public.encode(), key.secret.encode()
-        remote.zap_domain = b"lrd"
-        remote.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
-        remote.tcp_keepalive = 1
+        self._gate = Gate(remote, Keyring(self._home), port)
+        self.sockets += [*self._gate.sockets, remote]
+        # A node that loses power never closes its connection.
+        remote.tcp_keepalive, remote.tcp_keepalive_idle, remote.tcp_keepalive_intvl = 1, 60, 10
         remote.ipv6 = ":" in host
         try:
             if host != "*":  # ZMQ binds addresses, not host names
@@ -125,24 +138,16 @@ class Transport:
             remote.bind(f"tcp://{host}:{port}")
         except (zmq.ZMQError, OSError, UnicodeError) as error:
             remedy = "Name an address of this host, and a free port."
-            raise Refused(f"cannot listen on {address}: {error}", remedy) from None
-
-    def _admit(self, request: list[bytes]) -> None:
-        assert self._doorman is not None
-        _, number, _, address, _, mechanism, *credentials = request
-        public = zmq.utils.z85.encode(credentials[0]).decode() if mechanism == b"CURVE" else ""
-        name = self._keyring.name_of(public) if public else None
-        if name is None:
-            log.warning("key_refused", address=address.decode(errors="replace"))
-        verdict = (
-            [b"400", b"unknown key", b""] if name is None else [b"200", b"OK", f"{name} {public}".encode()]
-        )
-        self._doorman.send_multipart([b"1.0", number, *verdict, b""])
+            cause = zmq.strerror(error.errno) if isinstance(error, zmq.ZMQError) and error.errno else error
+            raise Refused(f"cannot listen on {address}: {cause}", remedy) from None
 
     def _from_remote(self, frames: list[zmq.Frame]) -> Message:
-        name, _, public = str(frames[-1].get("User-Id")).partition(" ")
-        message = _unwrap(True, [frame.bytes for frame in frames])
-        return message._replace(key=name, revoked=self._keyring.public(name) != public)
+        assert self._gate is not None
+        given = self._gate.pass_of(frames[-1])
+        peer, body, _, _ = _unwrap(True, [frame.bytes for frame in frames])
+        if allowed := self._gate.honours(given):
+            peer.gate_pass = given
+        return Message(peer, body, given.partition(" ")[0], revoked=not allowed)
 
 
 def _unwrap(remote: bool, frames: list[bytes]) -> Message:
