@@ -1,8 +1,5 @@
 """A model whose weights show the rate, and an operator who acts between its updates."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -78,19 +75,3 @@ def state_of(daemon, run):
 
 def messages(caplog, level="WARNING"):
     return [r.getMessage() for r in caplog.records if r.name == "lrd" and r.levelname == level]
-
-
-def torchrun(*command):
-    """Run a script on two ranks over loopback, and return what it printed."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "tests")}
-    with subprocess.Popen(
-        [*launcher, *command], env=environment, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            printed, _ = process.communicate(timeout=200)
-        finally:
-            process.terminate()  # unlike a kill, this takes the workers along
-    assert process.returncode == 0, printed
-    return printed

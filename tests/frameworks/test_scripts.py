@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from frameworks.rig import ROOT, state_of, torchrun
+from frameworks.rig import ROOT, state_of
+from support.torchrun import torchrun
 
 EXAMPLES = ROOT / "clients" / "examples"
 SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.DOTALL)
@@ -17,11 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:'pin_memor
 @pytest.mark.parametrize(
     "name", ["plain_loop", "with_lightning", "with_transformers", "with_accelerate", "with_torchrun"]
 )
-def test_an_example_obeys_its_signal_file(daemon, monkeypatch, name):
+def test_an_example_obeys_its_signal_file(daemon, monkeypatch, capfd, name):
     daemon.signal_file(name).write_text("1e-4\n")
     script = str(EXAMPLES / f"{name}.py")
     if name == "with_torchrun":
-        assert "rank 1  step 0  lr" in torchrun(script, "20")
+        with torchrun(2, script, 20) as job:
+            job.wait()
+        assert "rank 1  step 0  lr" in capfd.readouterr().out
     else:
         monkeypatch.setattr(sys, "argv", [script, "20"])
         runpy.run_path(script)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from frameworks import lightning_rig, transformers_rig
-from frameworks.rig import ROOT, state_of
+from frameworks.rig import state_of
 from lrd import Refused
 from lrd.chain import Chain, Plateau, Warmup
 from lrd_client import lightning, transformers
@@ -93,8 +93,7 @@ Run(LrdCallback(run="hf"), script={3: lambda hook: 1 / 0}).train()
 """
 
 
-def test_lrd_client_imports_no_framework_and_a_crash_in_transformers_shows_as_lost(daemon, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+def test_lrd_client_imports_no_framework_and_a_crash_in_transformers_shows_as_lost(daemon):
     result = subprocess.run([sys.executable, "-c", CRASH], capture_output=True, text=True, timeout=200)
     assert "ZeroDivisionError" in result.stderr, result.stderr
     assert state_of(daemon, "hf") == "lost"

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 
 from frameworks.lightning_rig import Spawned, fit
-from frameworks.rig import UPDATES, halve_from_rank_0, state_of, torchrun
+from frameworks.rig import UPDATES, halve_from_rank_0, state_of
 from lrd_client.lightning import LrdCallback
+from support.torchrun import torchrun
 
 
 def on_both_ranks(folder):
@@ -27,7 +28,8 @@ def assert_halved_once(daemon, run, rates, plain):
 
 def test_every_framework_keeps_two_ranks_at_one_rate(daemon, tmp_path):
     """One launch serves every case, because the imports are what takes time."""
-    torchrun(Path(__file__).with_name("ranks_script.py"))
+    with torchrun(2, Path(__file__).with_name("ranks_script.py")) as job:
+        job.wait()
     results = on_both_ranks(tmp_path)
     decaying = [0.1 * 0.99 ** (2 * step) for step in range(UPDATES)]  # a scheduler step for each process
     constant = [0.1] * UPDATES
