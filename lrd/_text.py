@@ -16,8 +16,8 @@ def decode(data: bytes) -> str:
     """Text from UTF-8 or UTF-16, with or without a BOM, with every line ending made `\\n`."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    elif b"\0" in data[:4]:
+        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
     else:
         encoding = "utf-8-sig"
     try:

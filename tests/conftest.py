@@ -1,10 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from support.daemon import Daemon
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # scripts that tests start use `support` too
 pytest.register_assert_rewrite("support.trainer")
 
 

@@ -9,13 +9,11 @@ from lrd._errors import Refused
 from lrd._export import read_export
 from lrd._text import non_negative, plain, quoted
 from lrd.chain import Chain
-from lrd.chain._link import Progress
 from lrd.chain._positions import Units, count
 from lrd.config import load_chain
 from lrd.protocol import run_name
 from lrd_client._hook import Hook, hook_of
 from lrd_client._optimizer import hookable
-from lrd_client._ranks import Team
 from lrd_client._setup import Setup
 
 
@@ -79,8 +77,7 @@ def attach(
         replay=None if replay is None else read_export(Path(replay).expanduser()),
         endpoint=_endpoint(),
     )
-    setup.ground(*setup.bases(target.param_groups), Progress())  # refuse before an earlier hook is closed
-    return Hook(target, setup, Team(process_group), earlier, hooked=not manual)
+    return Hook(target, setup, process_group, earlier, hooked=not manual)
 
 
 def _steerable(optimizer: Any) -> Any:

@@ -154,7 +154,7 @@ class EMA:
 
         def after_step(stepped: Optimizer, args: object, kwargs: object) -> None:
             ema = this()
-            if ema is not None and step_depth(stepped) <= 1 and not is_fake_step(stepped):
+            if ema is not None and step_depth(stepped) <= 1 and not is_fake_step():
                 ema.update()
 
         handle = optimizer.register_step_post_hook(torch.compiler.disable(after_step))  # type: ignore[no-untyped-call]

@@ -14,6 +14,7 @@ import torch
 
 from lrd._errors import Refused
 from lrd._text import quoted
+from lrd.chain._link import Progress
 from lrd_client import _resume, _state
 from lrd_client._join import CatchUp
 from lrd_client._link import Farewell
@@ -38,26 +39,26 @@ class Hook:
     """Steers one optimizer. `attach` makes it. It closes itself at exit, or with its optimizer."""
 
     def __init__(
-        self, optimizer: Any, setup: Setup, team: Team, earlier: "Hook | None", *, hooked: bool
+        self, optimizer: Any, setup: Setup, process_group: Any, earlier: "Hook | None", *, hooked: bool
     ) -> None:
         self._optimizer = weakref.ref(optimizer)
         self._key = id(optimizer)
-        self._setup, self._team = setup, team
+        self._setup, self._team = setup, Team(process_group)
         self._pid = os.getpid()
-        self._closed = False
+        self._hooked, self._closed = hooked, False
         self._losses = Readback[int]()
         self._stepper = stepper = Stepper()
         self._framework: tuple[str, Callable[[], int]] | None = None
         self._undo: list[Callable[[], object]] = []
 
-        if earlier is None:
-            saved, session = _resume.read_saved(optimizer.param_groups[0].get(_state.KEY)), None
-        else:
-            earlier._let_go()
-            saved, session = earlier._present(), earlier._stepper.session
+        stored = optimizer.param_groups[0].get(_state.KEY)
+        saved = earlier._present() if earlier else _resume.read_saved(stored)
         loaded = bool(getattr(optimizer, "state", None))
         state, parent = _resume.resume(setup, optimizer, _resume.fresh(setup, optimizer), saved, loaded)
-        self._begin(optimizer, state, parent, session)
+        setup.ground(state.base, list(state.ratios), Progress())  # refuse before an earlier hook is closed
+        if earlier is not None:
+            earlier._let_go()
+        self._begin(optimizer, state, parent, earlier._stepper.session if earlier else None)
         if hooked:
             handles = [
                 optimizer.register_step_pre_hook(uncompiled(stepper.pre_hook)),
@@ -273,7 +274,7 @@ class Hook:
         for undo in self._undo:
             undo()
         optimizer = self._optimizer()
-        if optimizer is not None and optimizer.param_groups and _state.KEY in optimizer.param_groups[0]:
+        if self._hooked and optimizer is not None and optimizer.param_groups:
             optimizer.param_groups[0][_state.KEY] = _state.encode(self._present())
 
 

@@ -13,6 +13,9 @@ from lrd._errors import Refused
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 _MAX_WRAPPERS = 8
+_MANUAL = (
+    "attach(optimizer, manual=True), and call hook.before_step() and hook.after_step() around each update."
+)
 
 
 def uncompiled(function: _Function) -> _Function:
@@ -24,6 +27,11 @@ def hookable(optimizer: Any) -> Optimizer:
     """The outermost optimizer whose `step` runs hooks, looking through wrappers such as Accelerate's."""
     inner = optimizer
     for _ in range(_MAX_WRAPPERS):
+        if any(kind.__module__.partition(".")[0] == "deepspeed" for kind in type(inner).__mro__):
+            # ZeRO steps the torch optimizer once for each group, with the other groups taken out.
+            raise Refused(
+                f"DeepSpeed's {type(inner).__name__} steps its optimizer in parts", f"Use {_MANUAL}"
+            )
         has_tables = "_optimizer_step_pre_hooks" in getattr(inner, "__dict__", ())
         if has_tables and isinstance(inner, Optimizer) and getattr(type(inner).step, "hooked", False):
             return inner
@@ -32,8 +40,7 @@ def hookable(optimizer: Any) -> Optimizer:
         raise Refused(f"a {type(optimizer).__name__} is not an optimizer", "Pass the torch optimizer first.")
     raise Refused(
         f"{type(optimizer).__name__} does not run torch's step hooks",
-        "Pass the torch optimizer that it wraps. Or use attach(optimizer, manual=True), and call "
-        "hook.before_step() and hook.after_step() around each update.",
+        f"Pass the torch optimizer that it wraps. Or use {_MANUAL}",
     )
 
 
@@ -47,7 +54,7 @@ def step_depth(optimizer: Optimizer) -> int:
     )
 
 
-def is_fake_step(optimizer: Optimizer | None = None) -> bool:
+def is_fake_step() -> bool:
     """Whether torch.distributed.checkpoint is stepping at rate 0, only to create the optimizer's state."""
     return any(frame.f_code.co_name == "_init_optim_state" for frame in _frames())
 

@@ -3,6 +3,9 @@
 Every `window` updates each rank offers "no change" for that window's key with `compare_set`, and adopts
 whatever is there. Rank 0 writes its proposal to the first key that nobody has written. The first writer
 wins, so all ranks read the same thing and none waits for another.
+
+The store outlives an elastic restart, and torchrun's restart count differs between nodes. So keys lie under
+a token that rank 0 draws, and each other rank takes its seat under a token only once.
 """
 
 import os
@@ -21,8 +24,8 @@ _WINDOW_SECONDS = 0.05
 _MAX_WINDOW = 16
 _KEYS_PER_BLOCK = 16  # the last rank to pass a block deletes it
 _ROLL_CALL_SECONDS = 0.25
-_FIRST_ROLL_CALL_SECONDS = 0.5
-_FIRST_PROPOSAL_SECONDS = 3.0  # covers rank 0's wait for the daemon and for the roll call
+_FIRST_ROLL_CALL_SECONDS = 1.5
+_FIRST_PROPOSAL_SECONDS = 4.0  # covers rank 0's wait for the daemon and for the roll call
 
 _attaches = Counter[Any]()
 
@@ -52,7 +55,8 @@ class Team:
         self.group = group
         self.rank, self.size = 0, 1
         self.missing: tuple[int, ...] = ()
-        self._store: Any = None
+        self._lobby: Any = None  # where the token is
+        self.store: Any = None  # beneath the token
         self._called = 0.0
         self._sessions = 0
         is_world = group is None or (group is not False and group is dist.group.WORLD)
@@ -66,20 +70,28 @@ class Team:
 
     def agreement(self) -> "Agreement | None":
         """A new series of keys, for a start or a load. None for a process on its own."""
-        if self._store is None:
+        if self._lobby is None:
             self._join()
-        if self._store is None or self.disbanded:
+        if self._lobby is None or self.disbanded:
             return None
         self._sessions += 1
-        return Agreement(self, _prefixed(str(self._sessions), self._store))
+        return Agreement(self, str(self._sessions))
+
+    def take_seat(self) -> bool:
+        """Whether this rank has the present token. A dead worker's seat is taken."""
+        if self.store is None and self._lobby.check(["token"]):
+            store = _prefixed(self._lobby.get("token").decode(), self._lobby)
+            if store.add(f"seat/{self.rank}", 1) == 1:
+                self.store = store
+        return self.store is not None
 
     def call_roll(self, patience: float = 0.0) -> None:
         """On rank 0: find out which ranks have not attached."""
         give_up = time.monotonic() + patience
         while self.missing and (patience or time.monotonic() - self._called > _ROLL_CALL_SECONDS):
-            everybody = self._store.check([f"here/{rank}" for rank in self.missing])
+            everybody = self.store.check([f"here/{rank}" for rank in self.missing])
             self.missing = (
-                () if everybody else tuple(r for r in self.missing if not self._store.check([f"here/{r}"]))
+                () if everybody else tuple(r for r in self.missing if not self.store.check([f"here/{r}"]))
             )
             self._called = time.monotonic()
             if not self.missing or self._called >= give_up:
@@ -93,22 +105,20 @@ class Team:
         if group is None or group.size() == 1:
             return
         self.rank, self.size = group.rank(), group.size()
-        # The store outlives an elastic restart, and would still hold the dead workers' answers.
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = _prefixed(f"lrd/{restart}/{self._ordinal}", group.get_group_store())
+        self._lobby = _prefixed(f"lrd/{self.size}/{self._ordinal}", group.get_group_store())
         if self.rank == 0:
-            self.missing = tuple(range(1, self.size))
-        else:
-            self._store.set(f"here/{self.rank}", "1")
+            self._lobby.set("token", token := os.urandom(8).hex())
+            self.store, self.missing = _prefixed(token, self._lobby), tuple(range(1, self.size))
 
 
 class Agreement:
     """A store error raises, as a failed collective would."""
 
-    def __init__(self, team: Team, store: Any) -> None:
+    def __init__(self, team: Team, series: str) -> None:
         self.window = 1
         self._team = team
-        self._store = store
+        self._series = series
+        self._store: Any = None  # until this rank has a seat
         self._next = 0  # the key that this rank reads next; it never rewinds
         self._passed = 0  # the blocks that this rank has signed off
         self._proposed: tuple[int, Proposal] | None = None
@@ -129,13 +139,11 @@ class Agreement:
         return fitting if changed else self.window
 
     def await_start(self) -> None:
-        """The one bounded wait: rank 0 for the others to attach, and the others for its first proposal."""
-        if self._team.rank == 0:
-            return self._team.call_roll(_FIRST_ROLL_CALL_SECONDS)
+        """The one bounded wait: rank 0 for the others, and the others for its first proposal."""
         give_up = time.monotonic() + _FIRST_PROPOSAL_SECONDS
-        while not self._store.check(["0"]) and time.monotonic() < give_up:
+        while not self._has_begun() and time.monotonic() < give_up:
             time.sleep(0.002)
-        return None
+        self._team.call_roll(_FIRST_ROLL_CALL_SECONDS)
 
     def propose(self, proposal: Proposal) -> None:
         data, key = msgspec.json.encode(proposal), self._next
@@ -145,11 +153,13 @@ class Agreement:
 
     def sync(self) -> Proposal | None:
         """What this window's key holds."""
-        key, clock = self._next, time.monotonic()
+        key, clock, seated = self._next, time.monotonic(), self._sit_down()
         if key > 1:
             pace = (clock - self._synced) / self.window
             self._step_seconds = pace if self._step_seconds is None else (3 * self._step_seconds + pace) / 4
         self._next, self._synced = key + 1, clock
+        if not seated:
+            return None
         proposal = self._read(key)
         if proposal is not None:
             self.window = proposal.window
@@ -159,8 +169,20 @@ class Agreement:
 
     def leave(self) -> None:
         """Sign off the last block, before a new series begins."""
-        if not self._team.missing and not self._team.disbanded:
+        if self._store is not None and not self._team.missing and not self._team.disbanded:
             self._sign_off(spare=_KEYS_PER_BLOCK)
+
+    def _has_begun(self) -> bool:
+        return self._sit_down() and (self._team.rank == 0 or self._store.check(["0"]))
+
+    def _sit_down(self) -> bool:
+        team = self._team
+        if self._store is None and team.take_seat():
+            self._store = _prefixed(self._series, team.store)
+            for key in range(self._next):  # rank 0 must not propose for a window that this rank has passed
+                self._read(key)
+            team.store.set(f"here/{team.rank}", "1")
+        return self._store is not None
 
     def _read(self, key: int) -> Proposal | None:
         if self._team.rank == 0:  # the only one to propose, so it knows the answer without asking

@@ -57,6 +57,8 @@ def resume(
 ) -> tuple[State, str | None]:
     """The state to go on from, and the lineage that it forks from. `present` is the state before the load."""
     counter = own_counter(optimizer)
+    if saved is not None and saved.base and present.chain_lr in (None, saved.chain_lr):
+        present = replace(present, base=saved.base)
     if saved is None or saved.lineage is None:
         return _without_record(setup, present, saved, counter, loaded), None
 
@@ -75,13 +77,12 @@ def resume(
         )
 
     groups = optimizer.param_groups
-    base = saved.base if present.chain_lr in (None, saved.chain_lr) and saved.base else present.base
     ratios = saved.ratios if len(saved.ratios) == len(groups) and any(saved.ratios) else None
     state = replace(
         saved,
         step=step,
         name=setup.name or saved.name,
-        base=base,
+        base=present.base,
         ratios=ratios or tuple(ratios_of(checked_rates(groups, "initial_lr"))),
         chain=present.chain,
         chain_lr=present.chain_lr,

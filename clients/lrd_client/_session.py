@@ -278,7 +278,9 @@ class Session:
         return None if self.link.snapshot else self.link.absence or "the daemon has not answered yet"
 
     def _propose(self, agreement: Agreement, *, always: bool = False) -> None:
+        missing = self._team.missing
         self._team.call_roll()
+        always = always or missing != self._team.missing  # a late rank has yet to learn the lineage
         snapshot = self._latest
         elapsed, cut, window = self.elapsed, self.counters.cut, agreement.fitting_window
         if snapshot is self._offered:

@@ -44,16 +44,15 @@ class Setup:
         """The fastest group's base rate, and each group's ratio to it."""
         rates = checked_rates(groups, "initial_lr")
         given = self.chain.lr if self.chain else None
-        base = max(rates) if given is None else given
-        if self.chain is not None and given is None and base == 0:
+        return max(rates) if given is None else given, ratios_of(rates)
+
+    def ground(self, base: float, ratios: list[float], progress: Progress) -> Ground:
+        chain = self.chain or Chain()
+        if self.chain is not None and chain.lr is None and base == 0:
             raise Refused(
                 "every parameter group has a rate of 0, so the chain has no peak rate",
                 "Give the optimizer or the chain an lr.",
             )
-        return base, ratios_of(rates)
-
-    def ground(self, base: float, ratios: list[float], progress: Progress) -> Ground:
-        chain = self.chain or Chain()
         try:
             schedule = replace(chain, lr=base)._bind(None, self.units, progress)
         except Refused as refusal:

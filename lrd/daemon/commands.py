@@ -28,13 +28,21 @@ def carry_out(run: Run, command: protocol.Command, request: str, now: float) -> 
     return _withdraw(run, command, request, now)
 
 
-def may_repeat(run: Run, command: protocol.Command) -> bool:
-    """Whether it spells the last change, of which the daemon has no confirmation yet."""
+def needs_latest_update(run: Run, command: protocol.Command) -> bool:
+    """Whether its meaning depends on what the trainer has just done: ended a window, or used its twin."""
+    if command.dry_run or isinstance(command, protocol.Undo):
+        return True
     try:
         last = run.record.tickets[-1].text if run.record.tickets else None
         return last is not None and isinstance(command, protocol.Timed) and wish_of(command).text == last
     except Refused:
         return False
+
+
+def note_refusal(run: Run, command: protocol.Command, refusal: Refused, now: float) -> None:
+    who = {"author": command.author, "reason": command.reason and command.reason[: protocol.MAX_REASON]}
+    what = {"text": command.__struct_config__.tag, "message": str(refusal)}
+    run.note(now, "refused", None, step=run.record.facts.step, via="socket", **who, **what)
 
 
 def override_id(*seed: object) -> str:

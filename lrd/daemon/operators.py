@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import structlog
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from lrd import protocol
 from lrd._errors import Refused
 from lrd._export import export
-from lrd._text import plain, quoted
+from lrd._text import non_negative, plain, quoted
 from lrd.daemon import commands, views
 from lrd.daemon.registry import Registry
 from lrd.daemon.run import Run
@@ -33,6 +34,7 @@ class _Wait:
     until: float
     ready: Callable[[], bool]
     finish: Callable[[], None]
+    answer: Answer
 
 
 class Operators:
@@ -63,8 +65,8 @@ class Operators:
             self._command(request, answer)
         elif isinstance(request, protocol.GetStatus | protocol.GetCurve | protocol.GetExport):
             run = self._select(request, looking=True)
-            finish = _answering(answer, lambda: self._view(request, run))
-            self._wait(_FRESH_REPORT_SECONDS, self._trainers.poll(run), finish)
+            reported = self._trainers.poll(run)
+            self._wait(_FRESH_REPORT_SECONDS, reported, lambda: answer(self._view(request, run)), answer)
         else:
             answer(self._look(request))
 
@@ -74,56 +76,57 @@ class Operators:
             done = set(map(id, due))
             self._waits = [wait for wait in self._waits if id(wait) not in done]
             for wait in due:
-                wait.finish()
+                try:
+                    wait.finish()
+                except Exception as error:
+                    wait.answer(failure(error))
             clock = time.monotonic()
 
-    def _wait(self, seconds: float, ready: Callable[[], bool], finish: Callable[[], None]) -> None:
+    def _wait(
+        self, seconds: float, ready: Callable[[], bool], finish: Callable[[], None], answer: Answer
+    ) -> None:
         seconds = 0.0 if len(self._waits) >= _MAX_WAITING else min(seconds, _LONGEST_WAIT_SECONDS)
-        self._waits.append(_Wait(time.monotonic() + seconds, ready, finish))
+        self._waits.append(_Wait(time.monotonic() + seconds, ready, finish, answer))
 
     def _select(self, request: Request, *, looking: bool = False) -> Run:
         run = self._registry.select(request.run, time.time(), looking=looking)
         self._trainers.check(run, at_once=True)
         return run
 
-    def _command(self, command: Command, answer: Answer) -> None:
-        request = command.id or os.urandom(12).hex()
+    def _command(self, command: Command, answer: Answer, *, fresh: bool = False) -> None:
+        """`fresh` says that the trainer was just asked how it stands. Its routine report is up to 1 s old."""
+        request, now = command.id or os.urandom(12).hex(), time.time()
+        if command.timeout is not None:
+            non_negative(command.timeout, "the time-out")
         if command.id and not command.dry_run and (earlier := self._registry.earlier_answer(request)):
             return self._await_update(earlier[0], command, request, answer)
-        if command.deadline is not None and time.time() > command.deadline:
-            log.warning("request_late", seconds=round(time.time() - command.deadline, 3))
+        if command.deadline is not None and now > command.deadline:
+            log.warning("request_late", seconds=round(now - command.deadline, 3))
             raise Refused("the request arrived after its deadline", "Send it again if it still holds.")
         run = self._select(command)
-
-        def proceed() -> None:
-            if (reply := self._carry_out(run, command, request)) is not None:
-                return answer(reply)
-            self._registry.save()
-            return self._await_update(run, command, request, answer)
-
-        if command.dry_run or commands.may_repeat(run, command):  # these depend on the very latest update
-            return self._wait(_FRESH_REPORT_SECONDS, self._trainers.poll(run), proceed)
-        return proceed()
-
-    def _carry_out(self, run: Run, command: Command, request: str) -> Reply | None:
-        now, cleared = time.time(), run.record.cleared
+        if not fresh and commands.needs_latest_update(run, command):
+            return self._ask_trainer_first(run, command, answer)
+        cleared = run.record.cleared
         try:
-            reply = commands.carry_out(run, command, request, now)
+            prediction = commands.carry_out(run, command, request, now)
         except Refused as refusal:
-            reply = protocol.refusal(refusal, run.name)
+            if not fresh:  # the run's peak or its groups may be newer than its last report
+                return self._ask_trainer_first(run, command, answer)
             if not command.dry_run:
-                who = {
-                    "author": command.author,
-                    "reason": command.reason and command.reason[: protocol.MAX_REASON],
-                }
-                what = {"text": command.__struct_config__.tag, "message": str(refusal)}
-                run.note(now, "refused", None, step=run.record.facts.step, via="socket", **who, **what)
+                commands.note_refusal(run, command, refusal, now)
+                self._trainers.changed(run)
+            return answer(protocol.refusal(refusal, run.name))
+        if prediction is not None:
+            return answer(prediction)
         if run.record.cleared != cleared and (retired := self._files.retire(run)):
-            ticket = run.record.tickets[-1]
-            ticket.notes = (retired,)
-        if not command.dry_run:
-            self._trainers.changed(run)
-        return reply
+            run.record.tickets[-1].notes = (retired,)
+        self._trainers.changed(run)
+        self._registry.save()
+        return self._await_update(run, command, request, answer)
+
+    def _ask_trainer_first(self, run: Run, command: Command, answer: Answer) -> None:
+        again = partial(self._command, command, answer, fresh=True)
+        self._wait(_FRESH_REPORT_SECONDS, self._trainers.poll(run), again, answer)
 
     def _await_update(self, run: Run, command: Command, request: str, answer: Answer) -> None:
         def pending() -> Reply | None:
@@ -143,7 +146,7 @@ class Operators:
         patience = first.patience if first and command.wait else 0.0
         seconds = patience if command.timeout is None or not patience else command.timeout
         self._wait(
-            seconds, lambda: run.record.state != "running" or pending() is None, _answering(answer, result)
+            seconds, lambda: run.record.state != "running" or not pending(), lambda: answer(result()), answer
         )
 
     def _view(self, request: Request, run: Run) -> object:
@@ -187,11 +190,10 @@ class Operators:
         return protocol.Forgotten(run.name, lineages)
 
 
-def _answering(answer: Answer, result: Callable[[], object]) -> Callable[[], None]:
-    def finish() -> None:
-        try:
-            answer(result())
-        except Refused as refusal:
-            answer(protocol.refusal(refusal))
-
-    return finish
+def failure(error: Exception) -> Reply:
+    """The answer to a request that raised. Call it while handling the error."""
+    if isinstance(error, Refused):
+        return protocol.refusal(error)
+    log.exception("request_failed")
+    text = f"the daemon failed on this request ({quoted(error)}). See its log, and check `lrctl status`."
+    return Reply("refused", error=text, message=text)

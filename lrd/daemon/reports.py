@@ -92,7 +92,7 @@ def confirm(run: Run, change: Change, past: Mapping[str, Entry], now: float) -> 
     record.head, record.confirmed = change.id, max(record.confirmed, min(change.revision, record.revision))
     run.unsaved.changes[change.id] = change
     run.unsaved.record = True
-    when = change.time if 0 < change.time < now - 5 else now  # its own time only if it comes late
+    when = min(now, max(change.time, record.heard))  # the trainer's clock may be off
     overrides = {override.id: override for override in change.put}
     for override in change.put:
         if entry := run.live.get(override.id):
@@ -169,14 +169,16 @@ def _settle(run: Run, ticket: Ticket, change: Change, overrides: Mapping[str, Ov
     override = run.live[key].override if key in run.live else overrides.get(key)
     lr, previous = _rates(override, change).values()
     moved = f"applied at step {change.step:,}, {rate_text(previous)} -> {rate_text(lr)}"
-    reply = Reply("applied", run.name, ticket.override, change.step, lr, previous, notes=ticket.notes)
+    guarded = [drop for drop in change.drop if drop.cause == "guard" and drop.id != key][:10]
+    notes = (*ticket.notes, *(f"the guard ended override {drop.id}: {drop.message}" for drop in guarded))
+    reply = Reply("applied", run.name, ticket.override, change.step, lr, previous, notes=notes)
     if not ticket.adds:
         ended = f"override {key} ended" if key else "back on the schedule"
         return replace(reply, message=f"{moved} ({ended})")
     if key in change.started and override is not None:
         if link := change.started[key]:
             return replace(reply, outcome="outranked", message=_outranked(run, override, link, lr))
-        notes = (*_remarks(run, override, change, lr, previous), *ticket.notes)
+        notes = (*_remarks(run, override, change, lr, previous), *notes)
         return replace(reply, message=f"{moved} (override {key})", notes=notes)
     if key not in run.live:
         why = next((drop.message for drop in change.drop if drop.id == key), "")

@@ -18,7 +18,7 @@ from lrd._text import quoted
 from lrd.daemon.home import JOURNAL_NAME, HomeLock
 from lrd.daemon.journal import Journal
 from lrd.daemon.notify import Notifier
-from lrd.daemon.operators import Operators
+from lrd.daemon.operators import Operators, failure
 from lrd.daemon.registry import Registry
 from lrd.daemon.signals import SignalFiles
 from lrd.daemon.trainers import Trainers
@@ -141,10 +141,8 @@ class Server:
             log.warning("request_refused", cause=refusal.cause, key=message.key)
             self._answer(peer, protocol.Rejected(str(refusal)) if from_trainer else protocol.refusal(refusal))
         except Exception as error:
-            log.exception("request_failed")
-            text = f"the daemon failed on this request ({quoted(error)}); its log has the details"
-            failure = protocol.Reply("refused", error=f"{text}. Check `lrctl status`.", message=text)
-            self._answer(peer, protocol.Rejected(text) if from_trainer else failure)
+            reply = failure(error)
+            self._answer(peer, protocol.Rejected(reply.message) if from_trainer else reply)
 
     def _answer(self, peer: Peer, answer: object) -> None:
         self._transport.send(peer, protocol.encode(answer))

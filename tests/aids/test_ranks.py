@@ -1,24 +1,15 @@
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from support.torchrun import torchrun
+
 
 def test_two_ranks_sweep_and_stop_together(tmp_path):
     """One launch serves every case, because starting the processes is what takes time."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    script = Path(__file__).with_name("ranks_script.py")
-    with subprocess.Popen(
-        [*torchrun, *rendezvous, script, tmp_path], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    ) as launcher:
-        try:
-            assert launcher.wait(timeout=180) == 0
-        finally:
-            launcher.terminate()  # unlike a kill, this takes the workers along
+    with torchrun(2, Path(__file__).with_name("ranks_script.py"), tmp_path):
+        pass
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
 
     for case in "graph", "nan", "losses differ", "chain":

@@ -49,12 +49,7 @@ class Trainer:
             return future.result()
 
     def receive(self, action):
-        """Do `action`, and wait until the hook has the news. The next update is the first to use it."""
-        link = self.hook._stepper.session.link
-        before = link.snapshot
-        result = action()
-        until(lambda: link.snapshot is not before)
-        return result
+        return receive(self.hook, action)
 
     def send(self, verb, *arguments, **options):
         return self.receive(lambda: verb(*arguments, wait=False, **options))
@@ -73,6 +68,15 @@ class Trainer:
         if self.scheduler is not None:
             self.scheduler.load_state_dict(scheduler)
         return self
+
+
+def receive(hook, action):
+    """Do `action`, and wait until the hook has the news. The next update is the first to use it."""
+    link = hook._stepper.session.link
+    before = link.snapshot
+    result = action()
+    until(lambda: link.snapshot is not before)
+    return result
 
 
 def weight():

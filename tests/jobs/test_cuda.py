@@ -1,0 +1,78 @@
+"""What only a GPU can show: no syncs, and captured graphs. Skipped without one."""
+
+import contextlib
+
+import pytest
+import torch
+
+from lrd.chain import Chain, Exponential
+from lrd_client import EMA, attach
+from support.trainer import receive
+from support.waiting import until
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+CHAINS = [None, Chain([Exponential(gamma=1.0)])]
+
+
+@contextlib.contextmanager
+def no_syncs():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def adam(lr, **options):
+    """With gradient 1 and no averaging, an update moves the weight by the rate."""
+    parameter = torch.zeros(1, device="cuda", requires_grad=True)
+    parameter.grad = torch.ones_like(parameter)
+    return parameter, torch.optim.Adam([parameter], lr=lr, betas=(0.0, 0.0), eps=0, **options)
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("tensor_rate", [False, True])
+def test_steering_and_recording_a_loss_never_sync(daemon, chain, tensor_rate):
+    parameter, optimizer = adam(torch.tensor(0.5, device="cuda") if tensor_rate else 0.5, fused=True)
+    hook = attach(optimizer, chain)
+    optimizer.step()
+    receive(hook, lambda: daemon.control.scale(0.5, wait=False))
+
+    def update():
+        with no_syncs():
+            hook.record_loss(parameter.grad.sum() * 3)
+            optimizer.step()
+
+    until(lambda: any(point.loss == 3 for point in daemon.control._curve().points), between=update)
+    assert parameter.item() == pytest.approx(-0.5 - 0.25 * (hook.step_count - 1))
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_captured_graph_is_steered_through_its_tensor_rate(daemon, chain):
+    parameter, optimizer = adam(torch.tensor(0.5, device="cuda"), capturable=True)
+    hook = attach(optimizer, chain)
+    optimizer.step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+        hook.record_loss(parameter.sum())
+    assert hook.step_count == 1
+
+    def replay():
+        parameter.detach().zero_()
+        hook.before_step()
+        graph.replay()
+        hook.after_step()
+        return -parameter.item()
+
+    receive(hook, lambda: daemon.control.set(0.125, duration=2, wait=False))
+    assert [replay() for _ in range(3)] == pytest.approx([0.125, 0.125, 0.5])
+
+
+def test_an_ema_update_never_syncs():
+    model = torch.nn.Linear(2, 2, device="cuda", dtype=torch.bfloat16)
+    ema, weights = EMA(model, 0.9), model.weight.tolist()
+    with no_syncs():
+        ema.update()
+    with ema.applied():
+        assert model.weight.tolist() == weights

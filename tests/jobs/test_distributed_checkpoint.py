@@ -1,0 +1,58 @@
+"""torch.distributed.checkpoint, which rebuilds the optimizer's state dict in its own way."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+from lrd.chain import Chain, Exponential
+from lrd_client import attach
+from support.trainer import receive
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+class Job:
+    def __init__(self, chain=None, flatten=False):
+        self.model = torch.nn.Linear(1, 1, bias=False).double()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.1, weight_decay=0, eps=0)
+        self.options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+        self.hook = attach(self.optimizer, chain, run="train")
+
+    def update(self):
+        before, self.model.weight.grad = self.model.weight.item(), torch.ones(1, 1).double()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return before - self.model.weight.item()
+
+    def state(self):
+        model, optimizer = get_state_dict(self.model, self.optimizer, options=self.options)
+        return {"model_state_dict": model, "optim_state_dict": optimizer}
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize(("chain", "rate"), [(None, 0.05), (Chain([Exponential(gamma=0.5)]), 0.05 / 4)])
+def test_the_state_survives(daemon, tmp_path, flatten, chain, rate):
+    first = Job(chain, flatten)
+    first.update()
+    receive(first.hook, lambda: daemon.control.scale(0.5, wait=False))
+    first.update()
+    dcp.save(first.state(), checkpoint_id=tmp_path / "checkpoint")
+    daemon.stop()
+    second = Job(chain, flatten)
+    dcp.load(state := second.state(), checkpoint_id=tmp_path / "checkpoint")
+    set_state_dict(second.model, second.optimizer, **state, options=second.options)
+    assert second.hook.step_count == 2
+    assert second.update() == pytest.approx(rate)
+
+
+@pytest.mark.parametrize("chain", [None, Chain([Exponential(gamma=0.5)])])
+def test_building_a_fresh_optimizers_state_is_no_update(daemon, chain):
+    daemon.signal_file().write_text("0.02\n")
+    job = Job(chain)
+    job.optimizer.param_groups[0].update(weight_decay=0.5, eps=1e-8)
+    before = job.model.weight.item()
+    job.state()
+    assert (job.model.weight.item(), job.hook.step_count) == (before, 0)
+    job.update()
+    assert job.hook.lr == 0.02
