@@ -1,5 +1,8 @@
 """Replies as a terminal shows them. Everything is `Text`, so a user's words are never read as markup."""
 
+import io
+import os
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -8,7 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from lrd._text import plain, rate_text
-from lrd.protocol import Event, OverrideStatus, RunSummary, Status
+from lrd.protocol import Event, LinkStatus, Mark, OverrideStatus, RunSummary, Status
+
+NO_RUNS = "No run has made an update yet."
 
 _STYLES = {
     **dict.fromkeys(("running", "applied", "active"), "green"),
@@ -17,14 +22,20 @@ _STYLES = {
 }
 
 
+def console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reason may hold what the terminal cannot show
+    return Console(markup=False, emoji=False, highlight=False)
+
+
 def show(renderable: RenderableType) -> None:
-    console = Console()
-    if console.is_terminal:
-        console.print(renderable)
+    screen = console()
+    if sys.stdout.isatty():
+        screen.print(renderable)
     else:  # a line stays whole for grep
-        console.width = 10_000
-        with console.capture() as capture:
-            console.print(renderable)
+        screen.width = 10_000
+        with screen.capture() as capture:
+            screen.print(renderable)
         print("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
@@ -32,13 +43,18 @@ def text(content: str, style: str = "") -> Text:
     return Text(plain(content), style)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> Table:
-    """Only the last column wraps."""
-    grid = Table(box=None, pad_edge=False, header_style="dim")
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = (), wraps: int = -1
+) -> Table:
+    """Only the column at index `wraps` wraps, so that no number is broken."""
+    grid = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
     for index, header in enumerate(headers):
-        last = index == len(headers) - 1
+        fixed = index != wraps % len(headers)
         grid.add_column(
-            header, justify="right" if header in right else "left", no_wrap=not last, overflow="fold"
+            header,
+            justify="right" if header in right else "left",
+            no_wrap=fixed,
+            overflow="ellipsis" if fixed else "fold",
         )
     for row in rows:
         grid.add_row(*(cell if isinstance(cell, Text) else text(str(cell)) for cell in row))
@@ -49,11 +65,19 @@ def word(state: str) -> Text:
     return text(state, _STYLES.get(state, ""))
 
 
-def ago(seconds: float) -> str:
+def span(seconds: float) -> str:
     for size, unit in (86400, "d"), (3600, "h"), (60, "min"):
         if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit} ago"
-    return f"{seconds:.1f} s ago"
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.{int(seconds < 10)}f} s"
+
+
+def ago(seconds: float) -> str:
+    return f"{span(seconds)} ago"
+
+
+def label(mark: Mark) -> str:
+    return plain(_sentence(mark.text, None, None, mark.reason))
 
 
 def headline(status: Status) -> Text:
@@ -66,7 +90,11 @@ def headline(status: Status) -> Text:
 
 def chain(status: Status) -> Table:
     rows = (
-        [text(f"{'*' if link.won else ' '} {link.kind}", "bold" * link.won), rate_text(link.lr), link.note]
+        [
+            text(f"{'*' if link.won else ' '} {link.kind}", "bold" * link.won),
+            rate_text(link.lr),
+            _note(link, status.signal_file),
+        ]
         for link in status.chain
     )
     return table(["  LINK", "RATE", ""], rows)
@@ -79,6 +107,10 @@ def timing(override: OverrideStatus, step: int) -> str:
     if override.end is not None:
         parts.append(f"ends at {override.end:,}")
     return ", ".join(parts)
+
+
+def problem(message: str) -> Text:
+    return text(f"problem: {message}", "red")
 
 
 def status_page(status: Status) -> Group:
@@ -99,7 +131,7 @@ def status_page(status: Status) -> Group:
         )
         parts += ["", table(["  OVERRIDE", "VIA", "STATE", ""], overrides)]
     if status.problems:
-        parts += ["", *(text(f"problem: {problem}", "red") for problem in status.problems)]
+        parts += ["", *map(problem, status.problems)]
     return Group(*parts)
 
 
@@ -108,7 +140,9 @@ def runs_table(runs: Sequence[RunSummary]) -> Table:
         [r.run, word(r.state), f"{r.step:,}", rate_text(r.lr), r.source, str(r.ranks), ago(r.silent_seconds)]
         for r in runs
     )
-    return table(["RUN", "STATE", "STEP", "RATE", "FROM", "RANKS", "HEARD"], rows, right=["STEP", "RANKS"])
+    return table(
+        ["RUN", "STATE", "STEP", "RATE", "FROM", "RANKS", "HEARD"], rows, right=["STEP", "RANKS"], wraps=0
+    )
 
 
 def history_table(events: Sequence[Event]) -> Table:
@@ -124,10 +158,20 @@ def history_table(events: Sequence[Event]) -> Table:
         time = datetime.fromisoformat(event.time).astimezone().strftime("%b %d %H:%M:%S")
         rates = None if event.lr is None else f"{rate_text(event.previous_lr)} -> {rate_text(event.lr)}"
         who = " ".join(filter(None, [event.author, event.via and f"via {event.via}"]))
-        what = ": ".join(filter(None, [event.text, event.message]))
+        refusal = event.message if event.event == "refused" else None  # whole sentences, so it goes last
+        what = ": ".join(filter(None, [event.text, None if refusal else event.message]))
         detail = _sentence(what, rates, who, event.reason) + (f" [{event.id}]" if event.id else "")
+        detail = "; ".join(filter(None, [detail, refusal]))
         rows.append([time, "" if event.step is None else f"{event.step:,}", word(event.event), detail])
     return table(["TIME", "STEP", "EVENT", ""], rows, right=["STEP"])
+
+
+def _note(link: LinkStatus, path: str) -> str:
+    """With the signal file's path shortened to start at ~."""
+    home = os.environ.get("HOME", "").rstrip("/")
+    if home and path.startswith(f"{home}/") and link.note.endswith(path):
+        return f"{link.note.removesuffix(path)}~{path.removeprefix(home)}"
+    return link.note
 
 
 def _sentence(what: str, detail: str | None, who: str | None, reason: str | None) -> str:

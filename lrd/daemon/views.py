@@ -60,7 +60,8 @@ def marks(timeline: Sequence[Change]) -> list[Mark]:
         running = (running | {o.id for o in (change.put if change.summary else started)}) - {
             o.id for o in ended
         }
-        texts = [o.text for o in started] or [f"end of {o.text}" for o in ended]
+        texts = [o.text + " (outranked)" * bool(change.started[o.id]) for o in started]
+        texts = texts or [f"end of {o.text}" for o in ended]
         if change.cut is not None:
             texts.append("plateau cut")
         if texts:
@@ -78,10 +79,12 @@ def _link(run: Run, link: LinkStatus, acting: Sequence[Override]) -> LinkStatus:
     stack = [override for override in acting if override.via == link.kind]
     if stack:
         top = stack[-1]
-        note = f"{top.text} since step {top.start:,}" + (f': "{top.reason}"' if top.reason else "")
+        note = f"{top.text} since step {top.start:,}"
         note += f", above {len(stack) - 1} more" if len(stack) > 1 else ""
+        note += f': "{top.reason}"' if top.reason else ""
     elif link.kind == "file":
-        note = f"nothing in force from {run.record.signal_file}"
+        absent = run.record.state == "running" and run.record.file_stamp is None and not run.file_problem
+        note = f"{'no file at' if absent else 'nothing in force from'} {run.record.signal_file}"
     else:
         note = {"socket": "no override in force", "optimizer": "its own rate"}.get(link.kind, link.note)
     if link.lr is not None and not link.won:

@@ -1,0 +1,85 @@
+"""What reaches the terminal: a reason as it was typed, and colour only where it is wanted."""
+
+import re
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+from lrd.chain import Chain, MultiStep, Warmup
+from support.daemon import lrctl
+from support.trainer import Trainer
+from support.waiting import until
+
+REASON = "[red]a[/b] $\\x^$ :smile: <b>\x1b]0;t\x07\x9b1m\n\u202e損失"
+SHOWN = r"[red]a[/b] $\x^$ :smile: <b>\x1b]0;t\x07\x9b1m\n\u202e損失"
+COLOUR = re.compile(r"\x1b\[([0-9]+;)*(3[0-8]|9[0-7])[;m]")
+
+
+def test_a_reason_stays_plain_text_everywhere(stopped_daemon, terminal, train, tmp_path):
+    daemon = stopped_daemon.start("--log-format", "console")
+    run = Trainer()
+    train(daemon, run, [1.0] * 3)
+    run.send(daemon.control.set, 1e-3, reason=REASON)
+    train(daemon, run, [1.0] * 3)
+
+    for command in "status", "history":
+        look = terminal("lrctl", command, size=(200, 50))
+        assert look.wait() == 0
+        assert SHOWN in look.text
+    terminal("lrctl", "watch", size=(250, 50)).shows(SHOWN)
+    assert SHOWN in lrctl("watch").stdout
+    assert (
+        SHOWN.encode("ascii", "backslashreplace").decode() in lrctl("status", PYTHONIOENCODING="ascii").stdout
+    )
+
+    (settings := tmp_path / "matplotlibrc").write_text("text.usetex: True\n")
+    result = lrctl("plot", "--output", tmp_path / "run.svg", MATPLOTLIBRC=str(settings))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert any(SHOWN in text for text in ElementTree.parse(tmp_path / "run.svg").getroot().itertext())
+
+    log = until(lambda: "override_applied" in (text := daemon.log_path.read_text()) and text)
+    assert "[red]a[/b]" in log
+    assert all(line.isprintable() and line[:4].isdigit() for line in log.removesuffix("\n").split("\n"))
+
+
+def test_colour_follows_the_terminal_and_no_color(daemon, terminal, train):
+    train(daemon, Trainer(), [2.0, 1.0])
+    for environment, coloured in ({}, True), ({"NO_COLOR": "1"}, False):
+        status, watch = (terminal("lrctl", command, **environment) for command in ("status", "watch"))
+        assert status.wait() == 0
+        watch.shows("┤")
+        assert [bool(COLOUR.search(look.output)) for look in (status, watch)] == [coloured] * 2
+    dumb = terminal("lrctl", "watch", TERM="dumb")
+    assert dumb.wait() == 0
+    for output in dumb.output, lrctl("status").stdout:
+        assert "running" in output
+        assert "\x1b" not in output
+
+
+def test_status_says_why_this_rate_in_80_columns(daemon, terminal, train, home):
+    run = Trainer(3e-4, chain=Chain([Warmup(5), MultiStep([30000])]))
+    train(daemon, run, [None] * 10)
+    run.send(daemon.control.set, 1e-4, reason="loss spike")
+    train(daemon, run, [None] * 2)
+    status = terminal("lrctl", "status", HOME=str(home))
+    assert status.wait() == 0
+    assert [line.rstrip() for line in status.text.splitlines()][1:8] == [
+        "lr     1.00e-04 from socket",
+        "",
+        "  LINK       RATE",
+        "  file       -         no file at ~/signals/train.lr",
+        '* socket     1.00e-04  set 1e-4 since step 10: "loss spike"',
+        "  warmup     -         ended at step 5",
+        "  multistep  3.00e-04  beneath socket; next drop at step 30,000",
+    ]
+
+
+def test_set_and_completion_import_nothing_heavy():
+    program = """
+import sys
+from lrd.ctl.main import main
+for name in "set", "watch", "plot", "demo", "completion":
+    main.get_command(None, name)
+print(*{"rich", "plotext", "structlog", "matplotlib", "torch", "lrd_client", "zmq"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "zmq\n"
