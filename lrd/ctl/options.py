@@ -1,18 +1,28 @@
 """Options and output that several commands share."""
 
+import threading
+from contextlib import suppress
+
 import click
 
 from lrd import protocol
 from lrd._errors import LrdError
 from lrd.control import Control
 
+_COMPLETION_SECONDS = 0.5  # the shell hangs meanwhile
+
 
 def complete_run(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
-    try:
-        with Control() as control:
-            return [summary.run for summary in control.runs() if summary.run.startswith(incomplete)]
-    except LrdError:
-        return []
+    names: list[str] = []
+
+    def ask() -> None:
+        with suppress(LrdError, OSError), Control() as control:
+            names.extend(summary.run for summary in control.runs())
+
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(_COMPLETION_SECONDS)
+    return [name for name in names if name.startswith(incomplete)]
 
 
 run_option = click.option(
