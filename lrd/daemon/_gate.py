@@ -11,11 +11,13 @@ import zmq.utils.z85
 
 from lrd._endpoint import monitor, next_event
 from lrd._keys import Keyring
+from lrd.protocol import MAX_RUNS
 
 log = structlog.get_logger()
 
 _HANDSHAKE_SECONDS = 5
-_MAX_STRANGERS = 256
+# After a restart every run connects at once. With less room they would push each other out for ever.
+_MAX_STRANGERS = 2 * MAX_RUNS
 _QUIET_SECONDS = 10.0  # between two warnings of a kind, so that a stranger cannot fill the log
 
 
@@ -30,7 +32,7 @@ class Gate:
         self._events = monitor(router, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self.sockets = [self._requests, self._events]
         self._strangers: dict[int, None] = {}  # descriptors, oldest first
-        self._room = min(_MAX_STRANGERS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        self._room = min(_MAX_STRANGERS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         self._warned: dict[str, float] = {}
         router.curve_server = True
         router.curve_publickey, router.curve_secretkey = self._key.public.encode(), self._key.secret.encode()
@@ -75,7 +77,7 @@ class Gate:
 
     def _count_strangers(self) -> None:
         """ZMQ accepts without limit, and aborts the process once descriptors run out."""
-        for _ in range(16 * _MAX_STRANGERS):
+        for _ in range(_MAX_STRANGERS):
             if (event := next_event(self._events)) is None:
                 break
             kind, descriptor = event

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -41,8 +41,8 @@ class Transport:
         self.listen = listen
         self._home = home
         self._context = zmq.Context()
-        self._paths: list[SocketPath] = []
         self._inode: int | None = None
+        self._unbound = False
         self._local = self._router()
         self._remote: zmq.Socket[bytes] | None = None
         self._gate: Gate | None = None
@@ -50,28 +50,27 @@ class Transport:
         try:
             if listen is not None:
                 self._listen(listen)
-            self.keep_bound()
+            self._bind()
         except BaseException:
             self.close()
             raise
 
     def keep_bound(self) -> None:
-        """Bind the socket file, and again if it was deleted. Open connections live on."""
+        """Make the socket file again if it was deleted. Open connections live on."""
         if self._gate is not None:
             with suppress(OSError, Refused):  # a full disk is no reason to do without the socket
                 self._gate.keep_key()
         if self._owns_socket_file():
             return
-        path = self._home / SOCKET_NAME
-        self._paths.append(name := SocketPath(path))
         try:
-            self._local.bind(f"ipc://{name.name}")
-        except zmq.ZMQError as error:
-            self._paths.pop().close()
-            raise Refused(f"cannot create {path}: {error}", "Free that name, or change LRD_HOME.") from None
-        if self._inode is not None:
-            log.warning("socket_recreated", path=str(path))
-        self._inode = path.stat().st_ino
+            self._bind()
+        except Refused as refusal:
+            if not self._unbound:
+                log.error("socket_missing", cause=refusal.cause)
+            self._unbound = True
+        else:
+            self._unbound = False
+            log.warning("socket_recreated", path=str(self._home / SOCKET_NAME))
 
     def receive(self, source: zmq.Socket[bytes]) -> Iterator[Message]:
         for _ in range(_BATCH):
@@ -106,8 +105,16 @@ class Transport:
         if self._gate is not None:
             self._gate.close()
         self._context.destroy(linger=100)
-        for path in self._paths:
-            path.close()
+
+    def _bind(self) -> None:
+        path = self._home / SOCKET_NAME
+        try:
+            with closing(SocketPath(path)) as name:
+                self._local.bind(f"ipc://{name.name}")
+            self._inode = path.stat().st_ino
+        except (zmq.ZMQError, OSError) as error:
+            cause = f"cannot create {path}: {zmq.strerror(error.errno or 0)}"
+            raise Refused(cause, "Move away whatever has that name, or change LRD_HOME.") from None
 
     def _owns_socket_file(self) -> bool:
         try:
