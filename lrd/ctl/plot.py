@@ -1,5 +1,6 @@
 """`lrctl plot`."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def plot(run: str | None, output: str) -> None:
 
     It works for finished runs too, and needs matplotlib. The loss comes from hook.record_loss(loss).
     """
-    path = Path(output)
+    path = Path(os.path.expanduser(output))  # noqa: PTH111 (Path's raises for an unknown user)
     if path.suffix.lower() not in _FORMATS:
         raise Refused(f"{plain(output)} does not end in a picture format", suggest(path.suffix, _FORMATS))
     if find_spec("matplotlib") is None:

@@ -31,6 +31,21 @@ def test_a_finished_run_is_drawn_with_each_change(daemon, train, tmp_path):
     assert (tmp_path / "run.PNG").read_bytes().startswith(b"\x89PNG")
 
 
+def test_after_a_rollback_only_the_surviving_updates_are_drawn(daemon, train):
+    run = Trainer()
+    train(daemon, run, [1.0] * 10)
+    checkpoint = run.save()
+    run.send(daemon.control.set, 1e-3)
+    train(daemon, run, [99.0] * 10)
+    run.send(daemon.control.clear)
+    train(daemon, run, [99.0] * 10)
+    assert [mark.text for mark in daemon.control._curve().marks] == ["set 1e-3", "end of set 1e-3"]
+    train(daemon, run.load(checkpoint), [2.0] * 5)
+    curve = daemon.control._curve()
+    assert [(point.lr, point.loss) for point in curve.points] == [(0.1, 1.0)] * 10 + [(0.1, 2.0)] * 5
+    assert curve.marks == []
+
+
 def test_a_bad_output_is_refused(daemon, train, tmp_path):
     train(daemon, Trainer(), [1.0])
     for output, cause in (

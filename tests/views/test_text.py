@@ -74,6 +74,22 @@ def test_status_says_why_this_rate_in_80_columns(daemon, terminal, train, home):
     ]
 
 
+def test_history_reads_as_sentences(daemon, train):
+    run = Trainer()
+    train(daemon, run, [None] * 2)
+    assert lrctl("set", "1e4").returncode == 1
+    change = run.send(daemon.control.set, 1e-4, reason="loss spike")
+    train(daemon, run, [None])
+    _, started, refused, applied = (
+        line.split(maxsplit=4)[-1] for line in lrctl("history").stdout.splitlines()
+    )
+    assert started == "started"
+    assert re.fullmatch(r"refused  set, by .+ via socket; .+ add --force\.", refused)
+    assert re.fullmatch(
+        rf'applied  set 1e-4, 1.00e-01 -> 1.00e-04, by .+ via socket: "loss spike" \[{change.id}\]', applied
+    )
+
+
 def test_set_and_completion_import_nothing_heavy():
     program = """
 import sys
