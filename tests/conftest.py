@@ -10,6 +10,11 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # scripts that tests star
 pytest.register_assert_rewrite("support.trainer")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--faults", type=int, default=24, help="how many faults the fault test fires")
+    parser.addoption("--fault-seed", type=int, default=1)
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
     """A scratch home for every test, so that none meets a daemon that it did not start."""

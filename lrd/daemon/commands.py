@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
 
 from msgspec.structs import replace
@@ -42,6 +43,9 @@ def needs_latest_update(run: Run, command: protocol.Command) -> bool:
 def note_refusal(run: Run, command: protocol.Command, refusal: Refused, now: float) -> None:
     who = {"author": command.author, "reason": command.reason and command.reason[: protocol.MAX_REASON]}
     what = {"text": command.__struct_config__.tag, "message": str(refusal)}
+    if isinstance(command, protocol.Timed):
+        with suppress(Refused):
+            what["text"] = wish_of(command).text
     run.note(now, "refused", None, step=run.record.facts.step, via="socket", **who, **what)
 
 
@@ -156,7 +160,10 @@ def _open(run: Run, ticket: Ticket) -> None:
 
 
 def _last_arrival(run: Run) -> Entry | None:
-    from_socket = [entry for entry in run.live.values() if entry.override.via == "socket"]
+    unexpired = (
+        entry for entry in run.live.values() if _stack.stop_of(entry.override) > run.record.facts.step
+    )
+    from_socket = [entry for entry in unexpired if entry.override.via == "socket"]
     return max(from_socket, key=lambda entry: entry.override.order, default=None)
 
 

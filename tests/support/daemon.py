@@ -23,6 +23,11 @@ def lrctl(*words, **environment):
     return result
 
 
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "T")
+
+
 class Daemon:
     def __init__(self, home, log_path):
         self.home, self.log_path = home, log_path
@@ -58,8 +63,7 @@ class Daemon:
         assert self.stop(signal.SIGKILL) == -signal.SIGKILL
 
     def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-        until(lambda: Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(") ")[2][0] == "T")
+        freeze(self.process.pid)
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)

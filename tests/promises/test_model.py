@@ -1,0 +1,167 @@
+"""Commands, file edits, restarts and rollbacks in any order, against a model that fits on a page."""
+
+import json
+import math
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from lrd import protocol
+from lrd.chain import Chain, Exponential
+from promises.wired import WiredDaemon, WiredLink
+from support.trainer import Trainer
+
+CHAIN = Chain([Exponential(gamma=0.99)], lr=1.0)
+KINDS = st.sampled_from(["set", "scale"])
+LENGTHS = st.none() | st.integers(1, 6)
+
+
+@dataclass(eq=False)
+class Wanted:
+    kind: str
+    value: float
+    delay: int | None
+    over: int | None
+    duration: int | None
+    id: str | None = None
+    start: int | None = None
+    origin: float | None = None
+
+    @property
+    def stop(self):
+        return math.inf if self.start is None or self.duration is None else self.start + self.duration
+
+    @property
+    def options(self):
+        given = {"at": self.delay and f"+{self.delay}", "over": self.over, "for": self.duration}
+        return {name: value for name, value in given.items() if value}
+
+    def above(self, rate, step):
+        if step == self.start:
+            self.origin = rate
+        share = min(1, (step - self.start + 1) / (self.over or 1))
+        if self.kind == "scale":
+            return rate * (1 + (self.value - 1) * share)
+        return self.origin + (self.value - self.origin) * share
+
+
+class SteeredRun(RuleBasedStateMachine):
+    @initialize()
+    def start(self):
+        self.folder = Path(tempfile.mkdtemp())
+        self.daemon = daemon = WiredDaemon(self.folder)
+        self.patch = pytest.MonkeyPatch()
+        self.patch.setattr(
+            "lrd_client._session.DaemonLink", lambda s, _, deliver: WiredLink(daemon, s, deliver)
+        )
+        self.patch.setattr("lrd.daemon.signals.SETTLE_SECONDS", 0)
+        self.run = Trainer(chain=CHAIN)
+        self.socket, self.file, self.rates, self.checkpoints, self.made = [], [], [], [], 0
+        self.update(1)
+        self.save()
+
+    def wanted(self, kind, delay, over, duration):
+        self.made += 1  # each value differs, so no command repeats another
+        return Wanted(kind, 1 - self.made / 256, delay, over, duration)
+
+    @rule(times=st.integers(1, 4))
+    def update(self, times):
+        for step in range(len(self.rates), len(self.rates) + times):
+            for override in self.socket + self.file:
+                if override.start is None:
+                    override.start = step + (override.delay or 0)
+            rate = 0.99**step
+            for override in sorted(self.socket, key=lambda override: override.start) + self.file:
+                if override.start <= step < override.stop:
+                    rate = override.above(rate, step)
+            self.rates.append(self.run.update())
+            assert self.rates[-1] == pytest.approx(rate, rel=1e-12)
+
+    @rule(kind=KINDS, delay=LENGTHS, over=LENGTHS, duration=LENGTHS, twice=st.booleans())
+    def send(self, kind, delay, over, duration, twice):
+        self.socket.append(override := self.wanted(kind, delay, over, duration))
+        request = {"op": kind, "lr": override.value, "factor": override.value, "id": f"request {self.made}"}
+        for _ in range(1 + twice):
+            override.id = self.daemon.ask(**request, **override.options, wait=False).id
+
+    @rule()
+    def undo(self):
+        unexpired = [override for override in self.socket if override.stop > len(self.rates)]
+        assert self.daemon.ask(op="undo", wait=False).id == (unexpired[-1].id if unexpired else None)
+        self.socket = [override for override in self.socket if override not in unexpired[-1:]]
+
+    @precondition(lambda self: any(override.stop > len(self.rates) for override in self.socket))
+    @rule(data=st.data())
+    def clear_one(self, data):
+        override = data.draw(st.sampled_from([o for o in self.socket if o.stop > len(self.rates)]))
+        self.daemon.ask(op="clear", override=override.id, wait=False)
+        self.socket.remove(override)
+
+    @rule()
+    def clear(self):
+        self.daemon.ask(op="clear", wait=False)
+        self.socket, self.file = [], []
+
+    @rule(kind=KINDS, delay=LENGTHS, over=LENGTHS, duration=LENGTHS, place=st.integers(0, 3))
+    def add_line(self, kind, delay, over, duration, place):
+        self.file.insert(place, self.wanted(kind, delay, over, duration))
+        self.write_file()
+
+    @precondition(lambda self: self.file)
+    @rule(place=st.integers(0, 3))
+    def remove_line(self, place):
+        del self.file[place % len(self.file)]
+        self.write_file()
+
+    @rule()
+    def write_file(self):
+        lines = [[o.kind, o.value, *(f"--{k}={v}" for k, v in o.options.items()), "\n"] for o in self.file]
+        (self.folder / "train.lr").write_text("".join(" ".join(map(str, line)) for line in lines))
+        self.daemon.scan()
+
+    @rule()
+    def restart_daemon(self):
+        self.daemon.restart()
+
+    @rule()
+    def save(self):
+        self.checkpoints.append((len(self.rates), self.run.save()))
+
+    @rule(back=st.integers(0, 2), new_trainer=st.booleans())
+    def roll_back(self, back, new_trainer):
+        del self.checkpoints[max(1, len(self.checkpoints) - back) :]
+        step, checkpoint = self.checkpoints[-1]
+        del self.rates[step:]
+        self.run = (Trainer(chain=CHAIN) if new_trainer else self.run).load(checkpoint)
+        for override in self.socket + self.file:
+            if not (override.delay or override.duration) and (override.start or 0) >= step:
+                override.start = None
+        self.update(1)
+
+    def teardown(self):
+        if not hasattr(self, "patch"):
+            return
+        try:
+            self.update(8)
+            export = self.folder / "export.json"
+            export.write_bytes(protocol.encode(self.daemon.ask(op="export")))
+            assert json.loads(export.read_text())["steps"] == len(self.rates)
+            replayed = Trainer(chain=CHAIN, replay=export)
+            replayed.update(len(self.rates))
+            assert replayed.rates == self.rates
+        finally:
+            self.patch.undo()
+            self.daemon.journal.close()
+            shutil.rmtree(self.folder)
+
+
+TestSteeredRun = SteeredRun.TestCase
+TestSteeredRun.settings = settings(
+    max_examples=150, stateful_step_count=30, derandomize=True, database=None, deadline=None
+)
