@@ -12,14 +12,14 @@ def width_for(steps: int, points: int) -> int:
 
 
 def thin(points: Sequence[Point], limit: int) -> list[Point]:
-    """At most `limit` points, from points in order of step."""
-    if len(points) <= limit:
-        return list(points)
-    width = width_for(points[-1].step - points[0].step, limit - 1)
+    """At most `limit` points, and one for each step, from points in order of step."""
+    width = width_for(points[-1].step - points[0].step, limit - 1) if len(points) > limit else 1
     return [_merge(list(stretch)) for _, stretch in groupby(points, lambda point: point.step // width)]
 
 
 def _merge(points: list[Point]) -> Point:
+    if len(points) == 1:
+        return points[0]
     losses = [point.loss for point in points if point.loss is not None]
     last = next((point for point in reversed(points) if point.lr is not None), points[-1])
     return Point(

@@ -169,7 +169,7 @@ class Control:
             left = _HOLD_SECONDS if patience is None else began + patience - time.monotonic()
             command.timeout = max(0.0, min(left, _HOLD_SECONDS))
             try:
-                reply = self._send_change(command)
+                reply = self._send_change(command, repeated=reply is not None)
             except Unreachable:
                 if reply is None:
                     raise
@@ -181,25 +181,35 @@ class Control:
             if waited >= (reply.patience if patience is None else patience):
                 return reply
 
-    def _send_change(self, command: protocol.Command) -> Reply:
-        if time.monotonic() - self._clock_read >= _CLOCK_SECONDS:
-            self._ping()
-        give_up = time.monotonic() + _ANSWER_SECONDS
-        command.deadline = give_up + self._clock_offset - _HOLD_SECONDS
-        data = _encode(command)
+    def _send_change(self, command: protocol.Command, *, repeated: bool) -> Reply:
         sent = False
-        # The daemon applies an id once, so a request whose reply was lost is simply sent again.
-        while time.monotonic() < give_up - _HOLD_SECONDS:
-            try:
-                self._send(data, give_up)
-            except Unreachable:
-                if not sent:
-                    raise
-                time.sleep(0.1)
-                continue
-            sent = True
-            if (answer := self._receive(min(give_up, time.monotonic() + 2.5 * _HOLD_SECONDS))) is not None:
-                return _read(answer, Reply)
+        try:
+            if time.monotonic() - self._clock_read >= _CLOCK_SECONDS:
+                self._ping()
+            give_up = time.monotonic() + _ANSWER_SECONDS
+            command.deadline = give_up + self._clock_offset - _HOLD_SECONDS
+            data = _encode(command)
+            # The daemon applies an id once, so a request whose reply was lost is simply sent again.
+            while time.monotonic() < give_up - _HOLD_SECONDS:
+                try:
+                    self._send(data, give_up)
+                except Unreachable:
+                    if not sent:
+                        raise
+                    time.sleep(0.1)
+                    continue
+                sent = True
+                if answer := self._receive(min(give_up, time.monotonic() + 2.5 * _HOLD_SECONDS)):
+                    return _read(answer, Reply)
+                repeated = True
+        except Refused as refusal:
+            about_a_run = isinstance(refusal, _Answered) and refusal.reply.run is not None
+            if about_a_run or not repeated or self._endpoint.key is None:
+                raise
+            # A key that was revoked meanwhile says nothing about the first attempt.
+            raise Unreachable(
+                f"the outcome is unknown: {refusal.cause}", "`lrctl status` shows it."
+            ) from None
         raise Unreachable(
             f"the daemon did not answer within {_ANSWER_SECONDS:g} s, so the outcome is unknown",
             "The change cannot arrive later. Once the daemon answers, `lrctl status` shows if it was made.",

@@ -143,7 +143,7 @@ class Override(Struct, frozen=True, omit_defaults=True):
     via: Via
     kind: Literal["set", "scale", "follow"]
     value: float  # the rate, the factor, or the peak of the schedule followed
-    order: int  # the line in the file, or the place in order of arrival
+    order: int  # its place in the file, or in order of arrival
     text: str  # in lrctl's words
     schedule: dict[str, Any] | None = None
     at: int | None = None

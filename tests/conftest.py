@@ -6,7 +6,10 @@ import pytest
 from support.daemon import Daemon
 
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # scripts that tests start use `support` too
+# Scripts that the tests start use `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
+)
 pytest.register_assert_rewrite("support.trainer")
 
 

@@ -11,6 +11,8 @@ from types import TracebackType
 from typing import Any, Self, SupportsFloat
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from lrd._errors import Refused
 from lrd._text import quoted
@@ -46,7 +48,7 @@ class Hook:
         self._setup, self._team = setup, Team(process_group)
         self._pid = os.getpid()
         self._hooked, self._closed = hooked, False
-        self._losses = Readback[int]()
+        self._losses = Readback[None]()
         self._stepper = stepper = Stepper()
         self._framework: tuple[str, Callable[[], int]] | None = None
         self._undo: list[Callable[[], object]] = []
@@ -95,22 +97,12 @@ class Hook:
             return ground.spread(ground.schedule.rate(self.step_count))
         return checked_rates(optimizer.param_groups)
 
-    @uncompiled
     def record_loss(self, loss: SupportsFloat) -> None:
         """Add a loss to the curve of `lrctl watch` and `plot`. It never waits for a GPU or keeps a graph."""
-        stepper = self._stepper
-        losses = stepper.session.samples.losses
-        if stepper.paused:
-            return
-        if type(loss) is float:
-            losses.append((stepper.step, loss))
-        elif type(loss) is torch.Tensor and loss.is_cpu and loss.numel() == 1:
-            losses.append((stepper.step, loss.item()))
-        elif not isinstance(loss, torch.Tensor) or (loss := _local(loss)).is_cpu or loss.numel() != 1:
-            losses.append((stepper.step, _scalar(loss, "loss")))
-        elif losses.maxlen and not is_capturing():
-            losses.extend(self._losses.finished())
-            self._losses.start(stepper.step, loss)
+        if is_dynamo_compiling() or type(loss) is not Tensor or not loss.is_cpu or loss.ndim:
+            self._record_any_loss(loss)
+        elif not (stepper := self._stepper).paused:
+            stepper.session.samples.stream.append(loss.item())
 
     def record_metric(self, value: SupportsFloat) -> None:
         """Feed the chain's plateau link. A cut that follows applies from the next update."""
@@ -171,6 +163,17 @@ class Hook:
     @property
     def join_process_group(self) -> Any:
         return self._team.group or torch.distributed.group.WORLD
+
+    @uncompiled
+    def _record_any_loss(self, loss: SupportsFloat) -> None:
+        stream = self._stepper.session.samples.stream
+        if self._stepper.paused:
+            return
+        if not isinstance(loss, Tensor) or (loss := _local(loss)).is_cpu or loss.numel() != 1:
+            stream.append(_scalar(loss, "loss"))
+        elif stream.maxlen and not is_capturing():
+            stream.extend(value for _, value in self._losses.finished())
+            self._losses.start(None, loss)
 
     # For lrd's own finder and callbacks.
 
@@ -278,15 +281,15 @@ class Hook:
             optimizer.param_groups[0][_state.KEY] = _state.encode(self._present())
 
 
-def _local(loss: torch.Tensor) -> torch.Tensor:
+def _local(loss: Tensor) -> Tensor:
     """This rank's part of a DTensor: asking for the whole would be a collective."""
-    local: torch.Tensor = getattr(loss, "_local_tensor", loss)
+    local: Tensor = getattr(loss, "_local_tensor", loss)
     return local
 
 
 def _scalar(value: Any, name: str) -> float:
     try:
-        return float(value.item() if isinstance(value, torch.Tensor) else value)
+        return float(value.item() if isinstance(value, Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
         raise Refused(
             f"a {name} must be one number, not {quoted(value)}", "Reduce it, as with .mean()."

@@ -14,7 +14,7 @@ from lrd._endpoint import Connection, Endpoint
 from lrd._errors import LrdError, Refused, Unreachable
 from lrd.protocol import Change, Facts, Hello, Snapshot
 from lrd_client._log import log
-from lrd_client._samples import Samples
+from lrd_client._samples import Samples, Update
 
 Farewell: TypeAlias = Literal["finished", "lost"] | None  # None: the run goes on over a new link
 
@@ -29,6 +29,7 @@ class Source(Protocol):
     """What the thread reads. These calls must be safe while the training thread runs."""
 
     samples: Samples
+    last: Update
 
     def hello(self) -> Hello: ...
     def facts(self) -> Facts: ...
@@ -93,10 +94,10 @@ class DaemonLink:
                     str(error) if isinstance(error, LrdError) else f"the link to the daemon failed: {error!r}"
                 )
                 if cause != self.absence and self._settled.is_set():
-                    log.warning("%s Training goes on.", cause)
+                    log.warning("%s. Training goes on.", cause.removesuffix("."))
                 self.absence = cause
             self._settled.set()
-            self._source.samples.collect()
+            self._source.samples.collect(self._source.last)
             self._poll(None, pause)
         if context is not None:
             context.term()
@@ -125,7 +126,7 @@ class DaemonLink:
             if due or leaving or time.monotonic() >= report_at:
                 connection.check_key()
                 changes = self._source.changes_after(sent)
-                points = tuple(self._source.samples.collect())
+                points = tuple(self._source.samples.collect(self._source.last))
                 report = protocol.Report(
                     facts=self._source.facts(),
                     changes=changes,

@@ -1,66 +1,55 @@
-"""The run's curve: the training thread appends, and the background thread thins."""
+"""The run's curve: the training thread appends, and the background thread makes points of it."""
 
 import math
-from bisect import bisect_left
 from collections import deque
-from operator import itemgetter
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from lrd._curve import thin, width_for
 from lrd.protocol import Point
 
 Update: TypeAlias = tuple[int, list[float], list[float]]  # step, the rates beneath, the rates used
 
-_T = TypeVar("_T")
 _POINTS_PER_RUN = 512
-_step_of, _value_of = itemgetter(0), itemgetter(1)
 
 
 class Samples:
+    """`stream` holds losses, and the update that ends each stretch. Keeping an object for every update
+    would feed the garbage collector, whose full passes stop a process for a tenth of a second."""
+
     def __init__(self, kept: bool = True) -> None:
-        self.updates: deque[Update] = deque(maxlen=16384 * kept)
-        self.losses: deque[tuple[int, float]] = deque(maxlen=65536 * kept)
-        self._last: Update | None = None
-        self._waiting: list[tuple[int, float]] = []  # losses that no update has followed yet
+        self.stream: deque[float | Update] = deque(maxlen=2**18 * kept)
+        self._reached = -1  # the step of the last point
         self._unsent: list[Point] = []
 
-    def collect(self) -> list[Point]:
-        """The points not yet sent, with what has come since the last call."""
-        updates, fresh = _drain(self.updates), _drain(self.losses)
-        losses = sorted(self._waiting + fresh, key=_step_of)
-        self._waiting = [] if updates else _most_telling(losses)
-        if updates:
-            self._last, taken = updates[-1], 0
-            last, width = self._last[0], width_for(self._last[0], _POINTS_PER_RUN)
-            for end in range((updates[0][0] // width + 1) * width, last + width + 1, width):
-                upto = len(losses) if end > last else bisect_left(losses, end, key=_step_of)
-                update = updates[bisect_left(updates, end, key=_step_of) - 1]
-                self._unsent.append(_point(update, losses[taken:upto]))
-                taken = upto
-        elif fresh and self._last is not None:  # as when GradScaler skips every update for NaN
-            self._unsent.append(_point((self._last[0] + 1, *self._last[1:]), losses))
+    def end_stretch(self, update: Update) -> int:
+        """Returns the step that ends the next stretch."""
+        self.stream.append(update)
+        following = update[0] + 1
+        return following | (width_for(following, _POINTS_PER_RUN) - 1)
+
+    def collect(self, last: Update) -> list[Point]:
+        """The points not yet sent, up to the `last` update."""
+        losses: list[float] = []
+        for sample in [self.stream.popleft() for _ in range(len(self.stream))]:
+            if isinstance(sample, tuple):
+                self._add(sample, losses)
+                losses = []
+            else:
+                losses.append(sample)
+        # Losses may come with no update, as when GradScaler skips them all for NaN.
+        if last[2] and (losses or last[0] > self._reached):
+            self._add(last, losses)
         self._unsent = thin(self._unsent, 2 * _POINTS_PER_RUN)
         return self._unsent
 
     def sent(self) -> None:
         self._unsent = []
 
-
-def _drain(queue: deque[_T]) -> list[_T]:
-    return [queue.popleft() for _ in range(len(queue))]
-
-
-def _most_telling(losses: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """Bound a backlog, keeping its highest loss, or a non-finite one."""
-    if len(losses) <= _POINTS_PER_RUN:
-        return losses
-    worst = max(losses, key=lambda sample: sample[1] if math.isfinite(sample[1]) else math.inf)
-    return [worst, *losses[-_POINTS_PER_RUN:]]
-
-
-def _point(update: Update, samples: list[tuple[int, float]]) -> Point:
-    step, scheduled, rates = update
-    losses = list(map(_value_of, samples))
-    finite = losses if math.isfinite(sum(losses)) else list(filter(math.isfinite, losses))
-    mean = sum(finite) / len(finite) if finite else None
-    return Point(step, max(rates), max(scheduled), mean, max(finite, default=None), len(finite) < len(losses))
+    def _add(self, update: Update, losses: list[float]) -> None:
+        step, scheduled, rates = update
+        finite = losses if math.isfinite(sum(losses)) else list(filter(math.isfinite, losses))
+        mean, highest = sum(finite) / len(finite) if finite else None, max(finite, default=None)
+        self._reached = max(step, self._reached)
+        self._unsent.append(
+            Point(self._reached, max(rates), max(scheduled), mean, highest, len(finite) < len(losses))
+        )

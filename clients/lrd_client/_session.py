@@ -153,7 +153,7 @@ class Session:
         before = self.steering.committed
         if (change := self.steering.commit(step, self._token)) is None:
             return
-        clamped = plan.steers and rates != plan.unclamped(step, beneath)
+        clamped = plan.steers and rates != plan.rates(step, beneath, clamp=False)
         change = msgspec.structs.replace(
             change, lrs=tuple(rates), previous_lrs=tuple(previous), clamped=clamped, time=time.time()
         )

@@ -6,6 +6,7 @@ and the user's rates back after it, since most schedulers compute the next rate 
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lrd_client._rates import Groups, Swap, TensorRates, checked_rates, give_own
 from lrd_client._readback import is_capturing
 from lrd_client._session import Session
 
+_rate_of = itemgetter("lr")
 _FOREIGN_WRITER = (
     "something else writes the optimizer's lr, and the chain overrules it. "
     "Remove that scheduler, or call attach() without a chain to keep it."
@@ -48,6 +50,7 @@ class Stepper:
     def begin(self, session: Session, groups: Groups) -> None:
         self.swap_out()
         self.session, self.step = session, session.last[0] + 1
+        self._stretch_ends = 0
         self._plan: Plan = session.plan
         self._chained = self._plan.ground.chained
         self._group_ids = [id(group) for group in groups]
@@ -55,6 +58,7 @@ class Stepper:
         self._nested = False  # a subclass's step() called super().step()
         self._planned = False  # this update has a new plan, which the post-hook puts on record
         self._careful = False  # tensor rates or graph capture: no fast path
+        self._lone = False  # one group, the common case, which needs no loop
         self._beneath: list[float] = []
         self._rates: list[float] = []
         self.start_over()
@@ -85,6 +89,8 @@ class Stepper:
         self._armed = True
         if self._chained:
             self._overwrite(groups)
+            if len(args) == 1 and not kwargs:
+                return None
         elif self._plan.steers:
             self._swap_in(groups)
             kwargs = tripwire = _Tripwire(kwargs)
@@ -105,13 +111,15 @@ class Stepper:
             self.tripwire = 0
             self.swap_out()
         elif not self._chained and not self._plan.steers:
-            own = [group["lr"] for group in optimizer.param_groups]
+            groups = optimizer.param_groups
+            own = [groups[0]["lr"]] if len(groups) == 1 else list(map(_rate_of, groups))
             if self._careful or own != self._beneath:
-                self._rates = self._beneath = self._as_floats(own, optimizer.param_groups, exact=False)
+                self._rates = self._beneath = self._as_floats(own, groups, exact=False)
         session, step = self.session, self.step
         previous = session.last
         session.last = update = (step, self._beneath, self._rates)
-        session.samples.updates.append(update)
+        if step >= self._stretch_ends:
+            self._stretch_ends = session.samples.end_stretch(update)
         self.step = step + 1
         if self._planned:
             self._planned = False
@@ -194,6 +202,7 @@ class Stepper:
         )
         session.group_names = tuple(None if g.get("name") is None else str(g["name"])[:200] for g in groups)
         ground = session.steering.ground
+        self._lone = ground.ratios == [1.0]
         if self._chained:
             give_own_tensors(groups)
             highest = [ground.schedule.peak * max(ground.ratios)]
@@ -214,6 +223,8 @@ class Stepper:
 
     def _as_floats(self, own: list[Any], groups: Groups, *, exact: bool) -> list[float]:
         """The user's rates, which also count towards the run's peak."""
+        if self._lone and type(rate := own[0]) is float and rate <= self.session.peak:
+            return own
         if self._careful:
             own = self._tensors.read(groups, exact=exact)
         elif type(sum(own)) is not float:
@@ -229,32 +240,35 @@ class Stepper:
         rate = plan.rule(self.step)
         if rate != self._rate or plan.moves:
             self._rate = rate
-            self._beneath = beneath = [rate * ratio for ratio in plan.ground.ratios]
+            self._beneath = beneath = [rate] if self._lone else plan.ground.spread(rate)
             self._rates = plan.rates(self.step, beneath) if plan.steers else beneath
-        rates = self._rates
+        self._written = rates = self._rates
         if self._careful:
             foreign = self._tensors.overwrite(groups, rates)
-        else:
-            foreign = [group["lr"] for group in groups] != written
-            if foreign or rates is not written:
-                for group, rate in zip(groups, rates):  # noqa: B905 (equal by construction; strict is slower)
-                    group["lr"] = rate
-        self._written = rates
+        elif self._lone:
+            foreign = [groups[0]["lr"]] != written
+            groups[0]["lr"] = rates[0]
+        elif (foreign := list(map(_rate_of, groups)) != written) or rates is not written:
+            for group, rate in zip(groups, rates):  # noqa: B905 (equal by construction; strict is slower)
+                group["lr"] = rate
         if foreign and written is not None:
             self.session.warn(_FOREIGN_WRITER)
 
     def _swap_in(self, groups: Groups) -> None:
-        theirs = [group["lr"] for group in groups]
+        theirs = [groups[0]["lr"]] if self._lone else list(map(_rate_of, groups))
         if self._careful or self._plan.moves or theirs != self._beneath:
             self._beneath = self._as_floats(theirs, groups, exact=True)
             self._rates = self._plan.rates(self.step, self._beneath)
         if self._careful:
             self._swap = self._tensors.swap_in(groups, self._beneath, self._rates)
-            return
-        swap = self._swap = []
-        for group, own, rate in zip(groups, theirs, self._rates):  # noqa: B905
-            group["lr"] = rate
-            swap.append((group, own, rate, None))
+        elif self._lone:
+            groups[0]["lr"] = rate = self._rates[0]
+            self._swap = [(groups[0], theirs[0], rate, None)]
+        else:
+            swap = self._swap = []
+            for group, own, rate in zip(groups, theirs, self._rates):  # noqa: B905
+                group["lr"] = rate
+                swap.append((group, own, rate, None))
 
     def _apply(self, groups: Groups) -> None:
         if self._chained:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from lrd.chain import _stack
 from lrd.chain._link import Curve, Modifier
@@ -43,17 +44,22 @@ class Plan:
         edges = [edge for override in held for edge in _edges(override) if edge > step]
         self.until = min([until, *edges])
         self.moves = any(isinstance(layer, Modifier) or _moves(layer, step) for layer in self._layers)
+        self._factors: list[float] = []  # the steady scales on top, which one call multiplies in order
+        while self._layers and isinstance(top := self._layers[-1], Override) and _is_steady_scale(top, step):
+            self._factors.insert(0, top.value)
+            self._layers.pop()
 
-    def rates(self, step: int, beneath: Rates) -> Rates:
+    def rates(self, step: int, beneath: Rates, clamp: bool = True) -> Rates:
         """The rates of the update. `beneath` is `rule`'s rate spread over the groups, or the optimizer's."""
-        rates = self.unclamped(step, beneath)
-        max_lr = self.ground.max_lr
-        return rates if max_lr is None or not self.steers else _stack.clamped(rates, max_lr, self.acting)
-
-    def unclamped(self, step: int, rates: Rates) -> Rates:
+        rates = beneath
         for layer in self._layers:
             rates = self._above(layer, step, rates)
-        return rates
+        if factors := self._factors:
+            lone = len(rates) == 1
+            rates = [prod(factors, start=rates[0])] if lone else [prod(factors, start=r) for r in rates]
+        if (max_lr := self.ground.max_lr) is None or not (clamp and self.steers):
+            return rates
+        return _stack.clamped(rates, max_lr, self.acting)
 
     def answering(self, step: int) -> list[tuple[str, bool]]:
         schedule = self.ground.schedule
@@ -121,6 +127,10 @@ def _edges(override: Override) -> tuple[float, ...]:
 
 def _moves(override: Override, step: int) -> bool:
     return override.kind == "follow" or step < _stack.start_of(override) + (override.over or 0)
+
+
+def _is_steady_scale(override: Override, step: int) -> bool:
+    return override.kind == "scale" and override.group is None and not _moves(override, step)
 
 
 def _without_covered(layers: list[Override | Modifier], step: int) -> list[Override | Modifier]:

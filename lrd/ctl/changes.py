@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -10,7 +10,7 @@ from lrd._errors import Unreachable
 from lrd._text import plain
 from lrd.control import Control
 from lrd.ctl.options import json_option, print_json, run_option
-from lrd.protocol import Reply
+from lrd.protocol import Reply, Shape
 
 _Decorator = Callable[[Any], Any]
 _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
@@ -18,7 +18,12 @@ _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
 _RAMP = click.option("--over", metavar="N", help="Ramp there over N updates (or 2ep, 5%).")
 _TIMING: list[_Decorator] = [
     click.option("--at", metavar="STEP|+N", help="Start at that step, or N updates from now."),
-    click.option("--shape", metavar="linear|cosine|sqrt", help="The ramp's shape.  [default: linear]"),
+    click.option(
+        "--shape",
+        metavar="|".join(get_args(Shape)),
+        shell_complete=lambda context, option, typed: [s for s in get_args(Shape) if s.startswith(typed)],
+        help="The ramp's shape.  [default: linear]",
+    ),
     click.option("--for", "duration", metavar="N", help="End after N updates, the ramp included."),
     click.option("--group", metavar="INDEX|NAME", help="Change only this parameter group."),
 ]

@@ -33,7 +33,7 @@ def runs(as_json: bool) -> None:
         return print_json(answer)
     from lrd.ctl import render
 
-    return render.show(render.runs_table(answer) if answer else "No run has made an update yet.")
+    return render.show(render.runs_table(answer) if answer else render.NO_RUNS)
 
 
 @click.command()

@@ -18,9 +18,11 @@ def put_in_force(run: Run, lines: Sequence[Line], stamp: str | None, author: str
         line.key: record.lines.get(line.key) or override_id(record.lineage, record.revision, now, line.key)
         for line in lines
     }
-    added = [_fit(run, line, ids[line.key], author) for line in lines if line.key not in record.lines]
+    places = {key: place for place, key in enumerate(ids.values())}
+    new = [(line, ids[line.key]) for line in lines if line.key not in record.lines]
+    added = [_fit(run, line, key, places[key], author) for line, key in new]
     moved = {
-        key: replace(run.live[key].override, order=line.number, reason=line.wish.reason)
+        key: replace(run.live[key].override, order=places[key], reason=line.wish.reason)
         for line in lines
         if (key := ids[line.key]) in run.live
     }
@@ -46,8 +48,8 @@ def put_in_force(run: Run, lines: Sequence[Line], stamp: str | None, author: str
         run.note(now, "accepted", override, step=record.facts.step)
 
 
-def _fit(run: Run, line: Line, key: str, author: str | None) -> Override:
+def _fit(run: Run, line: Line, key: str, place: int, author: str | None) -> Override:
     try:
-        return line.wish.fit(run.record.facts, key=key, via="file", order=line.number, author=author)
+        return line.wish.fit(run.record.facts, key=key, via="file", order=place, author=author)
     except Refused as refusal:
         raise refusal._at(f"line {line.number}") from None

@@ -132,9 +132,11 @@ class Journal:
         return list(reversed(changes.values()))
 
     def points(self, run: Run) -> list[Point]:
-        stored = self._read(Point, "points WHERE lineage = ? ORDER BY step", run.record.lineage)
+        batches = self._read(list[Point], "points WHERE lineage = ? ORDER BY rowid", run.record.lineage)
+        stored = [point for batch in batches for point in batch]
         valid = [p for p in stored if run.unsaved.points_from is None or p.step < run.unsaved.points_from]
-        return sorted({p.step: p for p in [*valid, *run.unsaved.points]}.values(), key=lambda p: p.step)
+        points = sorted([*valid, *run.unsaved.points], key=lambda point: point.step)
+        return thin(points, len(points))
 
     def forget(self, name: str) -> bool:
         lineages = "SELECT lineage FROM runs WHERE name = :name"
@@ -219,20 +221,15 @@ class Journal:
             self._write_points(run)
 
     def _write_points(self, run: Run) -> None:
-        lineage, points, stale_from = run.record.lineage, run.unsaved.points, run.unsaved.points_from
-        (count,) = self._database.execute(
-            "SELECT count(*) FROM points WHERE lineage = ?", (lineage,)
-        ).fetchone()
-        if count + len(points) > _MAX_POINTS:
+        """Add one row, or after a rollback or many rows, replace them all by one."""
+        lineage, points, database = run.record.lineage, run.unsaved.points, self._database
+        (count,) = database.execute("SELECT total(count) FROM points WHERE lineage = ?", [lineage]).fetchone()
+        if count + len(points) > _MAX_POINTS or run.unsaved.points_from is not None:
             everything = self.points(run)
             points = thin(everything[:-_RECENT_POINTS], _MAX_POINTS // 2) + everything[-_RECENT_POINTS:]
-            stale_from = 0
-        if stale_from is not None:
-            self._database.execute(
-                "DELETE FROM points WHERE lineage = ? AND step >= ?", (lineage, stale_from)
-            )
-        rows = [(lineage, point.step, encode(point)) for point in points]
-        self._database.executemany("INSERT OR REPLACE INTO points VALUES (?, ?, ?)", rows)
+            database.execute("DELETE FROM points WHERE lineage = ?", [lineage])
+        if points:
+            database.execute("INSERT INTO points VALUES (?, ?, ?)", (lineage, len(points), encode(points)))
 
     def _query(self, statement: str, *values: object) -> list[Any]:
         try:

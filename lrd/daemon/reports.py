@@ -51,6 +51,9 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], known_run: bool,
         for entry in [*run.live.values(), *expired]:
             if entry.override.id not in held and _stack.stop_of(entry.override) > hello.first_step:
                 run.keep(Entry(_stack.rewound(entry.override, hello.first_step), revision))
+        for place, key in enumerate(record.lines.values()):  # a line may have moved since it ran out
+            if key in run.live:
+                run.keep(replace(run.live[key], override=replace(run.live[key].override, order=place)))
         earlier = run.unsaved.points_from
         run.unsaved.points_from = hello.first_step if earlier is None else min(earlier, hello.first_step)
         run.unsaved.points = [point for point in run.unsaved.points if point.step < hello.first_step]

@@ -24,9 +24,8 @@ MIGRATIONS = [
     CREATE INDEX events_by_name ON events (name);
     CREATE TABLE changes (id TEXT PRIMARY KEY, lineage TEXT NOT NULL, parent TEXT, body BLOB NOT NULL);
     CREATE TABLE replies (request TEXT PRIMARY KEY, lineage TEXT NOT NULL, body BLOB NOT NULL) WITHOUT ROWID;
-    CREATE TABLE points (
-        lineage TEXT NOT NULL, step INTEGER NOT NULL, body BLOB NOT NULL,
-        PRIMARY KEY (lineage, step)) WITHOUT ROWID;
+    CREATE TABLE points (lineage TEXT NOT NULL, count INTEGER NOT NULL, body BLOB NOT NULL);
+    CREATE INDEX points_by_lineage ON points (lineage, count);
     """,
 ]
 

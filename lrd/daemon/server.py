@@ -30,6 +30,9 @@ log = structlog.get_logger()
 _TICK_SECONDS = 1.0
 _SCAN_GAP_SECONDS = 0.02  # the least time between rescans, however many events come
 _SAVE_DELAY_SECONDS = 0.1  # for what a trainer would send again, so that it shares the next commit
+# Waking up costs more than a routine report does, so those of many runs are gathered.
+_CROWD = 300
+_GATHER_SECONDS = 0.004
 
 
 class Server:
@@ -46,7 +49,7 @@ class Server:
         self._trainers = Trainers(self._registry, self._files, self._transport.send)
         self._operators = Operators(self._registry, self._trainers, self._files, self._describe)
         self._notifier = Notifier()
-        self._stopping = False
+        self._stopping = self._routine = False
         self._tick_at = self._scanned = self._fed = 0.0
         self._scan_at = self._save_at = math.inf
 
@@ -62,6 +65,7 @@ class Server:
         log.info("daemon_ready", version=__version__, home=str(self._home), listen=self._transport.listen)
         self._notifier.send("READY=1")
         while not self._stopping:
+            self._routine = True
             for source, _ in poller.poll(math.ceil(1000 * max(0.0, self._next_timer() - time.monotonic()))):
                 if source == self._wake_read:
                     os.read(self._wake_read, 4096)
@@ -73,6 +77,8 @@ class Server:
             _survive(self._trainers.publish)
             _survive(self._operators.settle)
             _survive(self._trainers.publish)  # for a command that waited for a fresh report
+            if self._trainers.count >= _CROWD and self._routine and self._operators.next_deadline == math.inf:
+                time.sleep(_GATHER_SECONDS)
         self._notifier.send("STOPPING=1")
         for run in self._trainers.connected:
             self._registry.touch(run)
@@ -130,6 +136,7 @@ class Server:
             if body is None:
                 raise Refused("the message has many parts", "Send one frame of JSON.")
             if not from_trainer:
+                self._routine = False
                 self._operators.handle(
                     protocol.decode_request(body), message.key, partial(self._answer, peer)
                 )
@@ -155,7 +162,7 @@ class Server:
             home=str(self._home),
             signals=str(self._files.folder),
             listen=self._transport.listen,
-            connected_runs=len(self._trainers.connected),
+            connected_runs=self._trainers.count,
             journal_problem=self._journal.write_problem or self._journal.loss,
             watch_problem=self._watcher.problem,
         )

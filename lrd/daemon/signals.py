@@ -2,8 +2,10 @@
 
 import dataclasses
 import hashlib
+import os
 import pwd
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,13 +59,33 @@ class SignalFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._sightings: dict[Run, _Sighting] = {}
+        self._idle: set[Run] = set()  # known to have no file in the folder
         self.next_settle = float("inf")  # on the monotonic clock
 
     def default_path(self, name: str) -> str:
         return str(self.folder / f"{name}.lr")
 
+    def holds(self, run: Run) -> bool:
+        """Whether the run's file is the usual one, in the signals folder."""
+        return run.record.signal_file == self.default_path(run.name)
+
     def forget(self, run: Run) -> None:
         self._sightings.pop(run, None)
+        self._idle.discard(run)
+
+    def scan_all(self, runs: Iterable[Run]) -> list[Run]:
+        """Scan each run that has a file or had one, and return those. One listing answers for the rest."""
+        self.next_settle = float("inf")
+        try:
+            listed = {f"{self.folder}/{name}" for name in os.listdir(self.folder)}  # noqa: PTH208 (for speed)
+        except OSError:
+            listed = None
+        scanned = [
+            run for run in runs if listed is None or run not in self._idle or run.record.signal_file in listed
+        ]
+        for run in scanned:
+            self.scan(run)
+        return scanned
 
     def scan(self, run: Run, *, starting: bool = False) -> None:
         """Bring the run in line with its file. A run that is `starting` takes a missing file at its word."""
@@ -73,6 +95,7 @@ class SignalFiles:
             if sighting is not None and run.record.file_stamp is None:
                 # A file that appears is new, whatever lines once ran out under another daemon.
                 run.record.lines = {key: id_ for key, id_ in run.record.lines.items() if id_ in run.live}
+            self._idle.discard(run)
             old = time.time() - reading.modified > SETTLE_SECONDS
             at_rest = sighting is None and old and (starting or reading.stamp is not None)
             sighting = self._sightings[run] = _Sighting(reading, clock + SETTLE_SECONDS * (not at_rest))
@@ -85,6 +108,8 @@ class SignalFiles:
             return
         sighting.judged = circumstances
         self._judge(run, reading)
+        if reading.stamp is None and self.holds(run):
+            self._idle.add(run)
 
     def retire(self, run: Run) -> str | None:
         """Take the run's file out of force, and say how."""

@@ -51,6 +51,10 @@ class Trainers:
     def connected(self) -> list[Run]:
         return list(self._lines)
 
+    @property
+    def count(self) -> int:
+        return len(self._lines)
+
     def hello(self, peer: Peer, hello: Hello) -> Run | None:
         protocol.run_name(hello.name)
         reports.check_facts(hello.facts)
@@ -161,7 +165,7 @@ class Trainers:
         """Mark the run lost if its process has ended or it has long been silent."""
         record, line = run.record, self._lines.get(run)
         silent = time.monotonic() - (line.heard if line else self._started)
-        if (line is None and record.state != "running") or (silent < _SUSPECT_SECONDS and not at_once):
+        if (silent < _SUSPECT_SECONDS and not at_once) if line else record.state != "running":
             return
         alive = record.process and is_alive(record.process)
         if alive is False:
@@ -185,15 +189,12 @@ class Trainers:
             self._registry.touch(run)
 
     def scan_files(self) -> list[Path]:
-        """Read every connected run's signal file, and return those outside the signals folder."""
-        self._files.next_settle = float("inf")
-        for run in self._lines:
-            self._files.scan(run)
+        """Read every connected run's signal file, and return those with a path of their own."""
+        scanned = self._files.scan_all(self._lines)
+        for run in scanned:
             if run.unsaved.record:
                 self.changed(run)
-        usual = str(self._files.folder)
-        paths = (run.record.signal_file for run in self._lines)
-        return [Path(path) for path in paths if path.rpartition("/")[0] != usual or not path.endswith(".lr")]
+        return [Path(run.record.signal_file) for run in scanned if not self._files.holds(run)]
 
     def drop_peer(self, peer: Peer, why: str) -> None:
         if run := self._runs.get(peer):

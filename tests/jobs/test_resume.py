@@ -133,6 +133,17 @@ def test_after_a_rollback_timed_overrides_keep_their_steps_and_others_start_at_o
     assert "rolled back from step 10" in [event.message for event in daemon.control.history()]
 
 
+def test_a_line_that_ran_out_and_moved_recurs_in_its_new_place(daemon):
+    run = Trainer(lr=1.0)
+    run.update()
+    checkpoint = run.save()
+    run.write(daemon.signal_file(), "0.5 --for 1\n")
+    run.update(2)
+    daemon.control.status()
+    run.write(daemon.signal_file(), "scale 0.5\nscale 0.5\n0.5 --for 1\n")
+    assert run.load(checkpoint).update() == 0.5
+
+
 def test_a_checkpoint_under_another_name_forks(daemon):
     run = Trainer()
     run.update()

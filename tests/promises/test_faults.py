@@ -1,4 +1,4 @@
-"""Real processes under a seeded hail of faults. `pytest tests/promises/test_faults.py --faults 1200` is long."""
+"""Real processes under a seeded hail of faults. `--faults 1200` makes it long."""
 
 import collections
 import math

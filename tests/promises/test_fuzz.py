@@ -20,7 +20,7 @@ seeded = settings(
 REQUEST = b'{"op":"set","lr":1e-4,"at":"+5","over":"2ep","for":9,"group":0,"reason":"x","id":"a"}'
 SIGNALS = b'lr: 1e-4 # why\nscale 0.5 --over=3 --at +2 --reason "a b"\n{"lr": "0,005"}\ncooldown 5% --to 0\n'
 CONFIGS = {
-    "toml": b'lr = 0.1\n[[chain]]\nkind = "warmup"\nlength = 5\n[[chain]]\nkind = "multistep"\nmilestones = [9]\n',
+    "toml": b'lr=0.1\n[[chain]]\nkind="warmup"\nlength=5\n[[chain]]\nkind="multistep"\nmilestones=[9]\n',
     "yaml": b"lr: &a 1e-1\nchain:\n  - {kind: cosine, end: 90, min_lr: *a}\n",
     "json": b'{"lr": 0.1, "chain": [{"kind": "keyframes", "end": 9, "frames": [[0, 0.1], "cos", [1, 0]]}]}',
 }

@@ -7,7 +7,8 @@ import shutil
 import socket
 import sys
 import threading
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 
 import pytest
@@ -127,6 +128,17 @@ def test_revoking_ends_an_operators_open_connection(daemon, home, address, key, 
         with pytest.raises(Refused, match="revoked"):
             control.status()
     assert (len(daemon.control.status().overrides), trainer.update()) == (1, 1e-3)
+
+
+def test_a_stored_change_is_not_called_refused_when_its_key_is_revoked_meanwhile(daemon, home, address, key):
+    run = Trainer()
+    run.update()
+    with Control(endpoint=address, key=key) as control, ThreadPoolExecutor(1) as pool:
+        waiting = run.receive(lambda: pool.submit(control.set, 0.02, timeout=4))
+        Keyring(home).revoke("node")
+        with suppress(Unreachable):  # if the very first answer was cut off
+            assert waiting.result().outcome == "pending"
+    assert run.update() == 0.02
 
 
 def test_a_revoked_trainer_trains_on_hears_nothing_and_returns_with_a_new_key(

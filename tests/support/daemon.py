@@ -28,6 +28,11 @@ def freeze(pid):
     until(lambda: Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "T")
 
 
+def megabytes(pid):
+    """Resident memory."""
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+
 class Daemon:
     def __init__(self, home, log_path):
         self.home, self.log_path = home, log_path

@@ -1,5 +1,6 @@
 import io
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -77,6 +78,17 @@ def receive(hook, action):
     result = action()
     until(lambda: link.snapshot is not before)
     return result
+
+
+def churn(daemon, hook, optimizer, changes, updates_each):
+    """Set and clear in turn, with updates and losses in between."""
+    optimizer.step()
+    for change in range(changes):
+        verb = daemon.control.clear if change % 2 else partial(daemon.control.set, 0.01 + change * 1e-6)
+        receive(hook, partial(verb, wait=False))
+        for _ in range(updates_each):
+            optimizer.step()
+            hook.record_loss(1.0)
 
 
 def weight():

@@ -1,0 +1,41 @@
+"""What the hook adds to `optimizer.step()`, beside `SequentialLR.step()`, in the thread's CPU time."""
+
+import statistics
+import time
+
+from measuring import FAR, Idle, chain, interleaved, private_daemon, sequential, show, timed
+
+from lrd_client import attach
+from support.trainer import receive
+
+ROUNDS = 101
+
+
+def added_cost(hooked, warmup, rounds=ROUNDS):
+    """The hook's cost, with torch's dispatch to it, and the scheduler's."""
+    bare, scheduled = Idle(len(hooked.param_groups)), Idle(len(hooked.param_groups))
+    scheduler = sequential(scheduled, warmup)
+    scheduled.step()
+    steps = {"hooked": hooked.step, "bare": bare.step, "scheduler": scheduler.step}
+    times = interleaved(rounds, **{name: timed(step, 500, time.thread_time) for name, step in steps.items()})
+    added = [with_hook - without for with_hook, without in zip(times["hooked"], times["bare"], strict=True)]
+    return statistics.median(added), statistics.median(times["scheduler"])
+
+
+def main():
+    with private_daemon() as daemon:
+        with attach(optimizer := Idle()):
+            show("no chain, no override", *added_cost(optimizer, 10), limit=1.1)
+        for groups, limit in (1, 1.5), (100, 0.5):
+            for phase, warmup in ("during", FAR), ("after", 10):
+                with attach(optimizer := Idle(groups), chain(warmup)):
+                    what = f"warm-up and multistep, {groups} group{'s' * (groups > 1)}, {phase} the warm-up"
+                    show(what, *added_cost(optimizer, warmup), limit=limit)
+        for beneath, warmup in ("no chain", None), ("a steady chain", 10), ("a warm-up", FAR):
+            for count in 1, 10, 100:
+                with attach(optimizer := Idle(), warmup and chain(warmup), run="many") as hook:
+                    optimizer.step()
+                    lines = "scale 0.999\n" * count
+                    receive(hook, lambda: daemon.signal_file("many").write_text(lines))  # noqa: B023
+                    show(f"live overrides over {beneath}: {count}", *added_cost(optimizer, warmup or 10, 21))
+                    daemon.control.clear(run="many", wait=False)

@@ -1,0 +1,59 @@
+"""Record a journal, a checkpoint and an export in today's formats: `python -m formats.record v2`, in tests/.
+
+Run it when a format's version goes up. What was recorded before never changes.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from lrd.chain import Chain, Cosine, MultiStep, Plateau, Warmup
+from support.daemon import Daemon, lrctl
+from support.trainer import Trainer
+from support.waiting import until
+
+RUN = {
+    "lr": [0.01, 0.1],
+    "names": ["backbone", "head"],
+    "chain": Chain([Warmup(length=2), Plateau(patience=0, factor=0.5), MultiStep(milestones=[20])]),
+    "steps_per_epoch": 2,
+}
+SAVED_AT, STEPS = 8, 30
+
+
+def record(daemon, folder):
+    run, control = Trainer(**RUN), daemon.control
+    run.update(3)
+    run.send(control.set, 0.02, over="4ep", shape="cosine", duration=12, reason="spike")
+    run.send(control.follow, Chain([Cosine(end=40)]), at=22, duration=3)
+    run.send(control.cooldown, 3, at=26, to=0.001)
+    run.write(daemon.signal_file(), "scale 0.5 --group backbone --for 14\n")
+    run.send(control.scale, 0.25)
+    for _ in range(2):
+        run.update()
+        run.hook.record_metric(1.0)
+        run.hook.record_loss(2.5)
+    run.send(control.undo)
+    run.update(SAVED_AT - 5)
+    (folder / "checkpoint.pt").write_bytes(run.save())
+    run.update(STEPS - SAVED_AT)
+    run.hook.close()
+    until(lambda: control.status().state == "finished")
+    (folder / "export.json").write_text(lrctl("export").stdout)
+    expected = {"rates": run.group_rates, "history": json.loads(lrctl("history", "--json").stdout)}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    (folder := Path(__file__).with_name(sys.argv[1])).mkdir()
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["LRD_HOME"] = home
+        daemon = Daemon(Path(home), Path(home) / "log").start()
+        try:
+            record(daemon, folder)
+        finally:
+            daemon.stop()
+        shutil.copy(Path(home) / "journal.sqlite", folder)

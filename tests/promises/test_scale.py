@@ -1,0 +1,36 @@
+"""Many runs, and long ones."""
+
+import gc
+import logging
+import resource
+import sys
+from contextlib import closing
+
+import pytest
+
+from lrd import protocol
+from support.crowd import Crowd
+from support.daemon import megabytes
+from support.trainer import Trainer, churn
+
+
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 10_000, reason="needs 10,000 open files")
+def test_the_4001st_run_is_refused_and_trains_on(daemon, caplog):
+    with closing(Crowd(daemon.home)) as crowd:
+        assert {type(answer) for answer in crowd.join(protocol.MAX_RUNS)} == {protocol.Snapshot}
+        assert Trainer().update() == 0.1
+        assert "limit of 4,000 connected runs" in caplog.text
+
+
+def test_memory_grows_neither_with_updates_nor_with_changes(daemon, caplog):
+    """tests/benchmarks goes on to a million updates and 10,000 changes."""
+    caplog.set_level(logging.WARNING, "lrd")  # pytest keeps every record
+    run, sizes = Trainer(), []
+    for changes in 1200, 1200:
+        churn(daemon, run.hook, run.optimizer, changes, updates_each=10)
+        daemon.control.status()
+        gc.collect()
+        sizes.append((sys.getallocatedblocks(), megabytes(daemon.process.pid)))
+    (blocks, size), (later_blocks, later_size) = sizes
+    assert later_blocks - blocks < 1200  # less than one object a change
+    assert later_size - size < 2  # SQLite's page cache is still filling
