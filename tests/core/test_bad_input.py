@@ -143,4 +143,4 @@ def test_a_chain_needs_a_base_rate():
 def test_a_bad_endpoint_is_reported_and_training_goes_on(monkeypatch, caplog):
     monkeypatch.setenv("LRD_ENDPOINT", "nonsense")
     assert Trainer().update() == 0.1
-    assert "is not an address" in caplog.text
+    assert "is not a daemon's address" in caplog.text

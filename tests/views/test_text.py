@@ -84,7 +84,7 @@ def test_history_reads_as_sentences(daemon, train):
         line.split(maxsplit=4)[-1] for line in lrctl("history").stdout.splitlines()
     )
     assert started == "started"
-    assert re.fullmatch(r"refused  set, by .+ via socket; .+ add --force\.", refused)
+    assert re.fullmatch(r"refused  set 10000, by .+ via socket; .+ add --force\.", refused)
     assert re.fullmatch(
         rf'applied  set 1e-4, 1.00e-01 -> 1.00e-04, by .+ via socket: "loss spike" \[{change.id}\]', applied
     )
