@@ -49,6 +49,10 @@ class TensorRates:
         self._spares: dict[int, Tensor] = {}
         self._readback = Readback[int]()
 
+    @property
+    def has_spares(self) -> bool:
+        return bool(self._spares)
+
     def read(self, groups: Groups, *, exact: bool) -> list[float]:
         """Unless `exact`, a rate that a scheduler wrote on a GPU may lag by a few updates."""
         for index, value in self._readback.finished():

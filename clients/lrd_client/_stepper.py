@@ -22,6 +22,10 @@ _FOREIGN_WRITER = (
     "something else writes the optimizer's lr, and the chain overrules it. "
     "Remove that scheduler, or call attach() without a chain to keep it."
 )
+_SHARED_TENSOR = (
+    "groups share one lr tensor, so a captured CUDA graph gives them all the first one's rate. "
+    "Give each group its own tensor before the capture, or do without --group."
+)
 
 
 class _Tripwire(dict[str, Any]):
@@ -131,6 +135,8 @@ class Stepper:
         if self._admit(optimizer):
             self._armed = self._manual = True
             self._apply(optimizer.param_groups)
+            if self._tensors.has_spares and optimizer.param_groups[0].get("capturable"):
+                self.session.warn(_SHARED_TENSOR)
 
     def after_manual_step(self, optimizer: Any) -> None:
         if self._manual:

@@ -156,6 +156,15 @@ def test_groups_that_share_the_default_tensor_can_be_steered_apart(daemon, chain
     assert run.group_rates == [[1, 1], [0.5, 1], [0.5, 1], [1, 1]]
 
 
+def test_a_group_override_that_a_captured_graph_cannot_see_is_reported(daemon):
+    groups = [{"params": [weight()], "capturable": True} for _ in range(2)]
+    daemon.signal_file().write_text("scale 0.5 --group 1\n")
+    run = around(torch.optim.SGD(groups, lr=torch.tensor(1.0)))
+    run.hook.before_step()
+    run.hook.after_step()
+    assert "its own tensor" in daemon.control.status().problems[0]
+
+
 @pytest.mark.parametrize("chain", [None, HALVING])
 def test_a_compiled_step_is_not_recompiled_for_overrides_or_saves(daemon, chain):
     torch.compiler.reset()

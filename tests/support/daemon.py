@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import zmq
@@ -78,7 +79,10 @@ class Daemon:
 
     def log(self, event=None):
         lines = self.log_path.read_text().splitlines() if self.log_path.exists() else []
-        events = [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
+        events = []
+        for line in lines:
+            with suppress(ValueError):  # a kill or a full disk can tear a line
+                events.append(json.loads(line))
         return [entry for entry in events if event in (None, entry["event"])]
 
     def ask(self, *frames):
