@@ -60,7 +60,11 @@ def _number_from_text(value: str, name: str) -> float:
             f"Write {text.replace(',', '.')} or {text.replace(',', '')}.",
         )
     text = text.replace(",", ".")
-    return float(text) if len(text) <= 400 and _DECIMAL.fullmatch(text) else math.nan
+    if len(text) > 400 or not (match := _DECIMAL.fullmatch(text)):
+        return math.nan
+    if float(text) == 0 and match[1].strip("0."):
+        raise Refused(f"{name} {quoted(value)} is too small for a float", "Check its exponent, or write 0.")
+    return float(text)
 
 
 def plain(text: str) -> str:

@@ -157,6 +157,7 @@ class Override(Struct, frozen=True, omit_defaults=True):
     author: str | None = None
     reason: str | None = None
     start: int | None = None  # fixed by the trainer when it takes the override
+    restacked: tuple[int, int] | None = None  # after a rollback: the step and place that it stacks at
     origin: float | None = None  # where a ramp began, fixed by the trainer at its first update
 
 

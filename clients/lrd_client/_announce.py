@@ -13,8 +13,7 @@ from lrd_client._setup import Setup
 def start(name: str, step: int, welcome: Snapshot | None, absence: str | None, setup: Setup) -> None:
     at = f"from step {step:,}"
     if setup.replay is not None:
-        count, source = len(setup.replay.changes), setup.replay.run
-        log.info("run %s, %s: replaying %d changes of %s, with no daemon", name, at, count, source)
+        log.info("run %s, %s: replaying the changes of %s, with no daemon", name, at, setup.replay.run)
         if step < setup.replay.first_step:
             log.warning("the export lacks any changes made before step %s", f"{setup.replay.first_step:,}")
     elif welcome is not None:
@@ -23,6 +22,15 @@ def start(name: str, step: int, welcome: Snapshot | None, absence: str | None, s
         path = setup.signal_file or home() / "signals" / f"{name}.lr"
         why = (absence or "").removesuffix(".")
         log.info("run %s, %s: %s; training goes on, and signal file %s needs a daemon", name, at, why, path)
+
+
+def missing(name: str, step: int, ranks: tuple[int, ...]) -> None:
+    if ranks:
+        log.warning(
+            "%s: %d other rank%s, such as rank %d, did not begin at step %s with this one. Until they do, "
+            "overrides are refused and rates may differ. Attach, and load checkpoints, on every rank.",
+            *(name, len(ranks), "s" * (len(ranks) > 1), ranks[0], f"{step:,}"),
+        )
 
 
 def change(name: str, change: Change, overrides: Mapping[str, Override]) -> None:

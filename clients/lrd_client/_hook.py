@@ -21,10 +21,11 @@ from lrd_client import _resume, _state
 from lrd_client._join import CatchUp
 from lrd_client._link import Farewell
 from lrd_client._log import log
-from lrd_client._optimizer import own_counter, uncompiled
+from lrd_client._optimizer import own_counter, register_first_post_hook, stepping_part, uncompiled
 from lrd_client._ranks import Team
 from lrd_client._rates import checked_rates
 from lrd_client._readback import Readback, is_capturing
+from lrd_client._saved_hook import SavedHook
 from lrd_client._session import Session
 from lrd_client._setup import Setup
 from lrd_client._state import State
@@ -49,7 +50,8 @@ class Hook:
         self._pid = os.getpid()
         self._hooked, self._closed = hooked, False
         self._losses = Readback[None]()
-        self._stepper = stepper = Stepper()
+        stepped = stepping_part(optimizer)
+        self._stepper = stepper = Stepper(stepped, setup.default_ratio(optimizer))
         self._framework: tuple[str, Callable[[], int]] | None = None
         self._undo: list[Callable[[], object]] = []
 
@@ -63,8 +65,8 @@ class Hook:
         self._begin(optimizer, state, parent, earlier._stepper.session if earlier else None)
         if hooked:
             handles = [
-                optimizer.register_step_pre_hook(uncompiled(stepper.pre_hook)),
-                optimizer.register_step_post_hook(uncompiled(stepper.post_hook)),
+                stepped.register_step_pre_hook(uncompiled(stepper.pre_hook)),
+                register_first_post_hook(stepped, uncompiled(stepper.post_hook)),
                 optimizer.register_state_dict_post_hook(self._on_save, prepend=True),
                 optimizer.register_load_state_dict_post_hook(self._on_load),
             ]
@@ -150,6 +152,12 @@ class Hook:
     def __repr__(self) -> str:
         return f"<lrd Hook for run {self._name}, step {self.step_count}{', closed' * self._closed}>"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy of a model that holds the hook is no second run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SavedHook, (self.step_count, self.lrs, self.state_dict())
+
     # What makes a hook a member of torch's `Join([model, hook])`.
 
     def join_hook(self, **kwargs: Any) -> Any:
@@ -218,7 +226,7 @@ class Hook:
         """Put the state into copies of the optimizer's groups."""
         optimizer = self._optimizer()
         if groups and optimizer is not None and not self._stepper.paused:
-            self._stepper.without_swap(optimizer.param_groups, groups)
+            self._stepper.without_override(optimizer.param_groups, groups)
             groups[0][_state.KEY] = _state.encode(self._present())
 
     def _on_save(self, optimizer: Any, state: dict[str, Any]) -> None:
@@ -241,7 +249,7 @@ class Hook:
             # Frameworks save and reload to move the state between devices. That is no resume.
             session.counters = saved.plateau
             self._stepper.count_groups(optimizer.param_groups)
-            self._stepper.start_over()
+            self._stepper.start_over(optimizer.param_groups)
         else:
             self._begin(optimizer, state, parent, session)
 
@@ -254,7 +262,8 @@ class Hook:
             if other is not self and other._name == state.name and other._pid == self._pid:
                 log.warning(
                     "the run name %s is used again, so the earlier optimizer is no longer steered or "
-                    "scheduled. To steer both, give each attach() its own run=.",
+                    "scheduled, and its step and overrides pass on only through a checkpoint. "
+                    "To steer both, give each attach() its own run=.",
                     state.name,
                 )
                 other.close()
@@ -271,14 +280,14 @@ class Hook:
 
     def _let_go(self) -> None:
         self._closed = self._stepper.paused = True
-        self._stepper.swap_out()
         if _open.get(self._key) is self:
             del _open[self._key]
         for undo in self._undo:
             undo()
-        optimizer = self._optimizer()
-        if self._hooked and optimizer is not None and optimizer.param_groups:
-            optimizer.param_groups[0][_state.KEY] = _state.encode(self._present())
+        groups = getattr(self._optimizer(), "param_groups", [])
+        if self._hooked and groups:
+            groups[0][_state.KEY] = _state.encode(self._present())
+        self._stepper.let_go(groups)
 
 
 def _local(loss: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lrd._errors import Refused
 
@@ -42,6 +43,19 @@ def hookable(optimizer: Any) -> Optimizer:
         f"{type(optimizer).__name__} does not run torch's step hooks",
         f"Pass the torch optimizer that it wraps. Or use {_MANUAL}",
     )
+
+
+def stepping_part(optimizer: Any) -> Any:
+    """A SAM-like wrapper holds the state, but may update through its base optimizer's `step` alone."""
+    base = getattr(optimizer, "base_optimizer", None)
+    return base if isinstance(base, Optimizer) and base.param_groups is optimizer.param_groups else optimizer
+
+
+def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
+    """An earlier hook may step a scheduler, which must not see an override."""
+    handle = optimizer.register_step_post_hook(hook)
+    cast(Any, optimizer._optimizer_step_post_hooks).move_to_end(handle.id, last=False)
+    return handle
 
 
 def step_depth(optimizer: Optimizer) -> int:

@@ -58,7 +58,7 @@ class Team:
         self._lobby: Any = None  # where the token is
         self.store: Any = None  # beneath the token
         self._called = 0.0
-        self._sessions = 0
+        self._sessions, self.series = 0, ""
         is_world = group is None or (group is not False and group is dist.group.WORLD)
         _attaches[name := None if is_world else getattr(group, "group_name", False)] += 1
         self._ordinal = _attaches[name]
@@ -68,14 +68,17 @@ class Team:
     def disbanded(self) -> bool:
         return not dist.is_initialized()
 
-    def agreement(self) -> "Agreement | None":
-        """A new series of keys, for a start or a load. None for a process on its own."""
+    def agreement(self, step: int) -> "Agreement | None":
+        """A new series of keys, for a start or a load. A rank at another step, or which did not load,
+        is in another series and counts as missing. None for a process on its own."""
         if self._lobby is None:
             self._join()
         if self._lobby is None or self.disbanded:
             return None
         self._sessions += 1
-        return Agreement(self, str(self._sessions))
+        self.series = f"{self._sessions}@{step}"
+        self.missing = tuple(range(1, self.size)) if self.rank == 0 else ()
+        return Agreement(self)
 
     def take_seat(self) -> bool:
         """Whether this rank has the present token. A dead worker's seat is taken."""
@@ -89,10 +92,11 @@ class Team:
         """On rank 0: find out which ranks have not attached."""
         give_up = time.monotonic() + patience
         while self.missing and (patience or time.monotonic() - self._called > _ROLL_CALL_SECONDS):
-            everybody = self.store.check([f"here/{rank}" for rank in self.missing])
-            self.missing = (
-                () if everybody else tuple(r for r in self.missing if not self.store.check([f"here/{r}"]))
-            )
+            absent = {rank: f"{self.series}/here/{rank}" for rank in self.missing}
+            everybody = self.store.check(list(absent.values()))
+            self.missing = () if everybody else tuple(r for r in absent if not self.store.check([absent[r]]))
+            for rank in absent.keys() - set(self.missing):
+                self.store.delete_key(absent[rank])
             self._called = time.monotonic()
             if not self.missing or self._called >= give_up:
                 return
@@ -108,16 +112,15 @@ class Team:
         self._lobby = _prefixed(f"lrd/{self.size}/{self._ordinal}", group.get_group_store())
         if self.rank == 0:
             self._lobby.set("token", token := os.urandom(8).hex())
-            self.store, self.missing = _prefixed(token, self._lobby), tuple(range(1, self.size))
+            self.store = _prefixed(token, self._lobby)
 
 
 class Agreement:
     """A store error raises, as a failed collective would."""
 
-    def __init__(self, team: Team, series: str) -> None:
+    def __init__(self, team: Team) -> None:
         self.window = 1
         self._team = team
-        self._series = series
         self._store: Any = None  # until this rank has a seat
         self._next = 0  # the key that this rank reads next; it never rewinds
         self._passed = 0  # the blocks that this rank has signed off
@@ -178,10 +181,11 @@ class Agreement:
     def _sit_down(self) -> bool:
         team = self._team
         if self._store is None and team.take_seat():
-            self._store = _prefixed(self._series, team.store)
+            self._store = _prefixed(team.series, team.store)
             for key in range(self._next):  # rank 0 must not propose for a window that this rank has passed
                 self._read(key)
-            team.store.set(f"here/{team.rank}", "1")
+            if team.rank != 0:
+                self._store.set(f"here/{team.rank}", "1")
         return self._store is not None
 
     def _read(self, key: int) -> Proposal | None:

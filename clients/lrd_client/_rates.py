@@ -11,6 +11,11 @@ from lrd_client._readback import Readback
 
 Groups: TypeAlias = Sequence[dict[str, Any]]
 
+FOREIGN_WRITER = (
+    "something else writes the optimizer's lr, and the chain overrules it. To change the rate, set the "
+    "chain's lr or use lrctl. To keep a scheduler, call attach() without a chain."
+)
+
 
 class Fill(NamedTuple):
     """An override that was written into the user's tensor."""
@@ -24,6 +29,8 @@ Swap: TypeAlias = list[tuple[dict[str, Any], Any, Any, Fill | None]]  # group, t
 
 
 def checked_rates(groups: Groups, key: str = "lr") -> list[float]:
+    if any(isinstance(rate := group.get("lr"), Tensor) and not rate.is_floating_point() for group in groups):
+        raise Refused("an integer tensor cannot hold a rate", "Write torch.tensor(1.0), with the point.")
     try:
         return [non_negative(group.get(key, group.get("lr")), "its rate") for group in groups]
     except Refused as refusal:

@@ -1,17 +1,19 @@
 """Where a session begins: afresh, from a checkpoint, or as a fork of one."""
 
+import math
 from typing import Any
 
 from msgspec.structs import replace
 
 from lrd._errors import Refused
+from lrd._text import rate_text
 from lrd.chain._plateau import Counters
 from lrd.chain._stack import ratios_of
 from lrd.protocol import without_suffix
 from lrd_client import _state
 from lrd_client._log import log
 from lrd_client._optimizer import own_counter
-from lrd_client._rates import TensorRates, checked_rates
+from lrd_client._rates import FOREIGN_WRITER, checked_rates
 from lrd_client._setup import Setup, script_name
 from lrd_client._state import State, new_lineage
 
@@ -87,8 +89,8 @@ def resume(
         chain=present.chain,
         chain_lr=present.chain_lr,
     )
-    if saved.chain and setup.chain is None and saved.overrides and len(saved.scheduled) == len(groups):
-        TensorRates().overwrite(groups, saved.scheduled)  # the chain left an overridden rate in the groups
+    if saved.chain and setup.chain is not None and _was_edited(checked_rates(groups), saved):
+        log.warning("%s", FOREIGN_WRITER)
     if setup.replay is not None:
         return replace(
             state, lineage=new_lineage(), overrides=(), lines={}, head=None, unsent=(), cut=1.0
@@ -96,6 +98,14 @@ def resume(
     if without_suffix(state.name, saved.lineage) != without_suffix(saved.name, saved.lineage):
         return replace(state, lineage=new_lineage()), saved.lineage
     return state, None
+
+
+def _was_edited(rates: list[float], saved: State) -> bool:
+    """Whether the groups hold other rates than a chain left there. A tensor rate may have rounded."""
+    return len(rates) == len(saved.lrs) and not any(
+        all(math.isclose(rate, other, rel_tol=0.01) for rate, other in zip(rates, left, strict=False))
+        for left in (saved.scheduled, saved.lrs)
+    )
 
 
 def _without_record(
@@ -112,9 +122,12 @@ def _without_record(
     else:
         step, source = 0, "as the optimizer keeps no count; start_step= sets another"
     if loaded and not unused:
-        log.warning(
-            "the optimizer's state has no lrd record, so the run is at step %s (%s)", f"{step:,}", source
-        )
+        message = f"the optimizer's state has no lrd record, so the run is at step {step:,} ({source})"
+        if setup.chain is not None and setup.chain.lr is None:
+            message += (
+                f". The chain's peak is {rate_text(present.base)}; if that is a decayed rate, set its lr="
+            )
+        log.warning("%s", message)
     forgotten: dict[str, Any] = {
         "overrides": (),
         "lines": {},

@@ -100,18 +100,21 @@ class Session:
         """At the first update, when it is known whether this is a fresh start or a resume."""
         self.lineage = self.lineage or new_lineage()
         self.last = (self.last[0], own, self.last[2])
+        patient = True
         if (earlier := self.earlier) is not None:
+            patient = earlier._latest is not None  # a silent daemon must not hold up every load
             earlier.close(None if earlier.lineage == self.lineage else "finished")
             if earlier._agreement is not None:
                 earlier._agreement.leave()
             self.earlier = None
-        self._agreement = self._team.agreement()
+        self._agreement = self._team.agreement(self._first.step)
         self.started = True
         if self._agreement is not None:
             self._agreement.await_start()
         if self.leads:
-            absence = self._connect()
+            absence = self._connect(_FIRST_ANSWER_SECONDS * patient)
             _announce.start(self.name, self._first.step, self._latest, absence, self._setup)
+            _announce.missing(self.name, self._first.step, self._team.missing)
         if self.link is None:
             self.samples = Samples(kept=False)
         if self._agreement is not None and self.leads:
@@ -264,7 +267,7 @@ class Session:
             problems=self.problems,
         )
 
-    def _connect(self) -> str | None:
+    def _connect(self, patience: float) -> str | None:
         """Wait briefly for a daemon that runs. Returns why none answered."""
         if self._setup.replay:
             return None
@@ -274,7 +277,7 @@ class Session:
             self.link = DaemonLink(self, endpoint, lambda snapshot: self._interrupt())
         except (OSError, RuntimeError) as error:
             return f"the link to the daemon cannot start ({error})"
-        self.link.wait_for_answer(_FIRST_ANSWER_SECONDS)
+        self.link.wait_for_answer(patience)
         return None if self.link.snapshot else self.link.absence or "the daemon has not answered yet"
 
     def _propose(self, agreement: Agreement, *, always: bool = False) -> None:

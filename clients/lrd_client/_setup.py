@@ -6,6 +6,7 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -45,6 +46,13 @@ class Setup:
         rates = checked_rates(groups, "initial_lr")
         given = self.chain.lr if self.chain else None
         return max(rates) if given is None else given, ratios_of(rates)
+
+    def default_ratio(self, optimizer: Any) -> float | None:
+        """The ratio of a group at the optimizer's default rate, if the chain's own peak replaces that."""
+        default = getattr(optimizer, "defaults", {}).get("lr")
+        if self.chain is None or self.chain.lr is None or default is None:
+            return None
+        return ratios_of([float(default), *checked_rates(optimizer.param_groups, "initial_lr")])[0]
 
     def ground(self, base: float, ratios: list[float], progress: Progress) -> Ground:
         chain = self.chain or Chain()

@@ -5,22 +5,29 @@ and the user's rates back after it, since most schedulers compute the next rate 
 """
 
 import math
+import weakref
 from collections.abc import Callable
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
 import torch
 
+from lrd._text import rate_text
 from lrd.chain._steering_plan import Plan
 from lrd_client._optimizer import is_fake_step, step_depth, uncompiled
-from lrd_client._rates import Groups, Swap, TensorRates, checked_rates, give_own_tensors
+from lrd_client._rates import FOREIGN_WRITER, Groups, Swap, TensorRates, checked_rates, give_own_tensors
 from lrd_client._readback import is_capturing
 from lrd_client._session import Session
 
 _rate_of = itemgetter("lr")
-_FOREIGN_WRITER = (
-    "something else writes the optimizer's lr, and the chain overrules it. "
-    "Remove that scheduler, or call attach() without a chain to keep it."
+_WRITTEN_MID_STEP = (
+    "something wrote the optimizer's lr while an override was swapped in. The update may not have used the "
+    "override, and your own rate may now derive from it. Write the rate between calls of step()."
+)
+_ADDED_GROUP = (
+    "a new group's base rate is {rate}, beside a peak of {peak}. If that was read from another group, it "
+    "holds the schedule and any override for good. Give the new group an initial_lr to choose its base."
 )
 _SHARED_TENSOR = (
     "groups share one lr tensor, so a captured CUDA graph gives them all the first one's rate. "
@@ -30,21 +37,19 @@ _SHARED_TENSOR = (
 
 class _Tripwire(dict[str, Any]):
     """The keywords of a swapped `step()`. A step that raises skips the post-hook, but it lets go of these,
-    in time to keep the override from the user's next `scheduler.step()`."""
+    and a weak reference then takes the override out, before the user's next `scheduler.step()`."""
 
-    __slots__ = ("optimizer", "stepper")
-    optimizer: Any
-    stepper: "Stepper"
-
-    def __del__(self) -> None:
-        if self.stepper.tripwire == id(self) and not step_depth(self.optimizer):
-            self.stepper.swap_out()
+    __slots__ = ("__weakref__",)
 
 
 class Stepper:
-    def __init__(self) -> None:
+    def __init__(self, stepped: Any, default_ratio: float | None) -> None:
+        """`default_ratio` is for a group that is added with no rate, where the chain has its own peak."""
         self.paused = False
-        self.tripwire = 0
+        self._tripwire: object = None
+        self._tripped = uncompiled(self._after_failed_step)
+        self._optimizer = weakref.ref(stepped)
+        self._default_ratio = default_ratio
         self._manual = False
         self._tensors = TensorRates()
         self._swap: Swap = []
@@ -57,7 +62,7 @@ class Stepper:
         self._stretch_ends = 0
         self._plan: Plan = session.plan
         self._chained = self._plan.ground.chained
-        self._group_ids = [id(group) for group in groups]
+        self._known = list(groups)
         self._armed = False  # between the pre-hook and the post-hook
         self._nested = False  # a subclass's step() called super().step()
         self._planned = False  # this update has a new plan, which the post-hook puts on record
@@ -65,13 +70,14 @@ class Stepper:
         self._lone = False  # one group, the common case, which needs no loop
         self._beneath: list[float] = []
         self._rates: list[float] = []
-        self.start_over()
+        self.start_over(groups)
 
-    def start_over(self) -> None:
-        """Assume nothing about the groups at the next update."""
+    def start_over(self, groups: Groups = ()) -> None:
+        """Assume nothing about the groups at the next update, but that the rates of `groups` stay."""
         self._groups = -1
         self._rate = math.nan
-        self._written: list[float] | None = None
+        rates = list(map(_rate_of, groups))
+        self._written = rates if rates and all(type(rate) is float for rate in rates) else None
         self._calm_until: float = 0  # before this step, only the rates beneath can change
         self._tensors.forget()
         self.alert()
@@ -87,6 +93,7 @@ class Stepper:
             or self._armed
             or self.step >= self._calm_until
             or len(groups) != self._groups
+            or groups[-1] is not self._known[-1]
             or not groups[0]["lr"]
         ) and not self._admit(optimizer):
             return None
@@ -96,9 +103,8 @@ class Stepper:
             if len(args) == 1 and not kwargs:
                 return None
         elif self._plan.steers:
+            self._tripwire = weakref.ref(kwargs := _Tripwire(kwargs), self._tripped)
             self._swap_in(groups)
-            kwargs = tripwire = _Tripwire(kwargs)
-            tripwire.stepper, tripwire.optimizer, self.tripwire = self, optimizer, id(tripwire)
         elif not self._planned:
             return None
         if len(args) > 1 and callable(args[1]):
@@ -110,15 +116,15 @@ class Stepper:
     def post_hook(self, optimizer: Any, args: object = None, kwargs: object = None) -> None:
         if not self._armed or self._manual or (self._nested and step_depth(optimizer) > 1):
             return
-        self._armed = self._nested = False
         if self._swap:
-            self.tripwire = 0
             self.swap_out()
+            self._tripwire = None
         elif not self._chained and not self._plan.steers:
             groups = optimizer.param_groups
             own = [groups[0]["lr"]] if len(groups) == 1 else list(map(_rate_of, groups))
             if self._careful or own != self._beneath:
                 self._rates = self._beneath = self._as_floats(own, groups, exact=False)
+        self._armed = self._nested = False
         session, step = self.session, self.step
         previous = session.last
         session.last = update = (step, self._beneath, self._rates)
@@ -144,35 +150,67 @@ class Stepper:
             self.post_hook(optimizer)
 
     def swap_out(self) -> None:
-        swap, self._swap = self._swap, []
-        for group, theirs, written, fill in swap:
+        """A signal handler may save, or raise, at any line. So the record of a swap outlives the swap."""
+        for group, theirs, written, fill in self._swap:
             if fill is not None:
                 self._tensors.undo(theirs, fill)
-            elif group["lr"] is written:  # else the user has written a rate since
+            elif group["lr"] is written:
                 group["lr"] = theirs
+            elif group["lr"] is not theirs:
+                self.session.warn(_WRITTEN_MID_STEP)
+        self._swap = []
 
-    def without_swap(self, groups: Groups, copies: Groups) -> None:
-        """Put the user's rates into `copies` of the groups, for a save in the middle of a step."""
+    def let_go(self, groups: Groups) -> None:
+        """Leave no override in the groups, and keep none of them alive."""
+        self.swap_out()
+        if (scheduled := self._scheduled(groups)) is not None:
+            TensorRates().overwrite(groups, scheduled)
+        self._known = []
+
+    def without_override(self, groups: Groups, copies: Groups) -> None:
+        """Put the rates beneath the overrides into `copies` of the groups, for a save."""
         swapped = {id(group): (theirs, fill) for group, theirs, _, fill in self._swap}
         for group, copy in zip(groups, copies, strict=False):
             if id(group) in swapped:
                 theirs, fill = swapped[id(group)]
                 copy["lr"] = theirs if fill is None else torch.full_like(theirs, fill.own)
+        for copy, rate in zip(copies, self._scheduled(groups) or (), strict=False):
+            copy["lr"] = torch.full_like(copy["lr"], rate) if isinstance(copy["lr"], torch.Tensor) else rate
 
     def count_groups(self, groups: Groups) -> None:
         """Give each group that was added its ratio, from its own base rate."""
-        ground = self.session.steering.ground
-        if len(groups) != len(ground.ratios):
-            known, base = dict(zip(self._group_ids, ground.ratios, strict=False)), ground.schedule.lr
-            ratios = [
-                known[id(group)]
-                if id(group) in known
-                else (checked_rates([group], "initial_lr")[0] / base if base else 1.0)
-                for group in groups
-            ]
-            self.session.rebase(base, ratios)
+        ground, known = self.session.steering.ground, {}
+        for group, ratio in zip(self._known, ground.ratios, strict=False):
+            known.update(dict.fromkeys(_marks(group), ratio))
+        found = [next((known[mark] for mark in _marks(group) if mark in known), None) for group in groups]
+        self._known = list(groups)
+        if known and found != ground.ratios:
+            ratios = [self._ratio(g) if r is None else r for g, r in zip(groups, found, strict=True)]
+            self.session.rebase(ground.schedule.lr, ratios)
             self.start_over()
-        self._group_ids = [id(group) for group in groups]
+
+    def _ratio(self, added: dict[str, Any]) -> float:
+        base, rate = self.session.steering.ground.schedule.lr, checked_rates([added], "initial_lr")[0]
+        defaults = getattr(self._optimizer(), "defaults", {})
+        if (
+            self._default_ratio is not None
+            and "initial_lr" not in added
+            and added["lr"] is defaults.get("lr")
+        ):
+            return self._default_ratio
+        if self._chained and "initial_lr" not in added and self._rates != self._plan.ground.spread(base):
+            self.session.warn(_ADDED_GROUP.format(rate=rate_text(rate), peak=rate_text(base)))
+        return rate / base if base else 1.0
+
+    def _scheduled(self, groups: Groups) -> list[float] | None:
+        """A chain's own rates, if it has left overridden ones in the groups."""
+        _, scheduled, used = self.session.last
+        overridden = self._chained and self.session.started and scheduled != used
+        return scheduled if overridden and len(used) == len(groups) else None
+
+    def _after_failed_step(self, _: object) -> None:
+        if (optimizer := self._optimizer()) is None or not step_depth(optimizer):
+            self.swap_out()
 
     def _admit(self, optimizer: Any) -> bool:
         """The slow path. False if this call of `step()` is not an update of its own."""
@@ -185,7 +223,7 @@ class Stepper:
             self.swap_out()  # the last step raised
             self._armed = self._nested = False
         session, step, groups = self.session, self.step, optimizer.param_groups
-        regrouped = len(groups) != self._groups
+        regrouped = len(groups) != self._groups or groups[-1] is not self._known[-1]
         if ((self._careful or regrouped) and is_capturing()) or (
             _is_zero(groups[0]["lr"]) and is_fake_step()
         ):
@@ -258,7 +296,7 @@ class Stepper:
             for group, rate in zip(groups, rates):  # noqa: B905 (equal by construction; strict is slower)
                 group["lr"] = rate
         if foreign and written is not None:
-            self.session.warn(_FOREIGN_WRITER)
+            self.session.warn(FOREIGN_WRITER)
 
     def _swap_in(self, groups: Groups) -> None:
         theirs = [groups[0]["lr"]] if self._lone else list(map(_rate_of, groups))
@@ -268,13 +306,12 @@ class Stepper:
         if self._careful:
             self._swap = self._tensors.swap_in(groups, self._beneath, self._rates)
         elif self._lone:
-            groups[0]["lr"] = rate = self._rates[0]
-            self._swap = [(groups[0], theirs[0], rate, None)]
+            self._swap = [(groups[0], theirs[0], rate := self._rates[0], None)]
+            groups[0]["lr"] = rate
         else:
-            swap = self._swap = []
-            for group, own, rate in zip(groups, theirs, self._rates):  # noqa: B905
+            self._swap = list(zip(groups, theirs, self._rates, repeat(None)))
+            for group, _, rate, _ in self._swap:
                 group["lr"] = rate
-                swap.append((group, own, rate, None))
 
     def _apply(self, groups: Groups) -> None:
         if self._chained:
@@ -302,6 +339,11 @@ class Stepper:
             if self._planned:
                 self._make_plan(groups)
             self._apply(groups)
+
+
+def _marks(group: dict[str, Any]) -> list[int]:
+    """A group is the same if its dict is, or its first parameter: frameworks replace one or the other."""
+    return [id(group), *map(id, group["params"][:1])]
 
 
 def _is_zero(rate: Any) -> bool:

@@ -29,6 +29,29 @@ def rewound(override: Override, step: int) -> Override:
     return replace(override, start=override.start if override.pinned else None, origin=None)
 
 
+def restacked(overrides: Iterable[Override], step: int) -> list[Override]:
+    """The socket overrides that need a place of their own when the run goes back to `step`.
+
+    One that starts again at once would sink beneath a cooldown that it had superseded. So it takes along
+    whatever it lay on, in the same order.
+    """
+    later = [o for o in overrides if o.via == "socket" and o.start is not None and height(o)[0] >= step]
+    moved: list[Override] = []
+    for override in sorted(later, key=height, reverse=True):
+        if not override.pinned or override.restacked or any(start_of(o) < stop_of(override) for o in moved):
+            moved.append(override)
+    if not any(override.pinned for override in moved):
+        return [replace(override, restacked=None) for override in moved]
+    return [replace(override, restacked=(step, place)) for place, override in enumerate(reversed(moved))]
+
+
+def height(override: Override) -> tuple[float, ...]:
+    """Its place in its link's stack."""
+    if override.via == "file":
+        return (override.order,)
+    return override.restacked or (start_of(override), math.inf, override.order)
+
+
 def start_of(override: Override) -> int:
     assert override.start is not None
     return override.start
@@ -44,9 +67,7 @@ def stop_of(override: Override) -> float:
 def in_force(overrides: Iterable[Override], step: int, live_links: Sequence[str]) -> list[Override]:
     """Those that act on `step`, lowest first. `live_links` holds "file" and "socket", highest first."""
     acting = [o for o in overrides if o.start is not None and o.start <= step < stop_of(o)]
-    return sorted(
-        acting, key=lambda o: (-live_links.index(o.via), o.start if o.via == "socket" else 0, o.order, o.id)
-    )
+    return sorted(acting, key=lambda o: (-live_links.index(o.via), height(o), o.id))
 
 
 def weight(override: Override, step: int) -> float:
@@ -105,9 +126,10 @@ def apply(
 def clamped(rates: Rates, max_lr: float | None, acting: Iterable[Override]) -> Rates:
     if max_lr is None or max(rates) <= max_lr:
         return rates
-    if any(override.group is not None for override in acting):
-        return [min(rate, max_lr) for rate in rates]
-    return with_fastest(max_lr, rates, ())
+    aims = {override.group for override in acting}
+    if aims == {None}:
+        return with_fastest(max_lr, rates, ())
+    return [min(rate, max_lr) if aims & {None, group} else rate for group, rate in enumerate(rates)]
 
 
 def covers(upper: Override, lower: Override, groups: int) -> bool:

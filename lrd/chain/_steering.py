@@ -47,8 +47,9 @@ class Steering:
         self._ended &= offered_ids
         for override in offered:
             if (own := self.held.get(override.id)) is not None:
-                if (own.order, own.reason) != (override.order, override.reason):
-                    self.held[own.id] = replace(own, order=override.order, reason=override.reason)
+                self.held[own.id] = replace(
+                    own, order=override.order, restacked=override.restacked, reason=override.reason
+                )
             elif override.id not in self._ended:
                 self._take(override, step)
 

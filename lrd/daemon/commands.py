@@ -30,8 +30,8 @@ def carry_out(run: Run, command: protocol.Command, request: str, now: float) -> 
 
 
 def needs_latest_update(run: Run, command: protocol.Command) -> bool:
-    """Whether its meaning depends on what the trainer has just done: ended a window, or used its twin."""
-    if command.dry_run or isinstance(command, protocol.Undo):
+    """Whether it depends on what the trainer has just done: ended a window, passed a step, used its twin."""
+    if command.dry_run or isinstance(command, protocol.Undo) or getattr(command, "at", None) is not None:
         return True
     try:
         last = run.record.tickets[-1].text if run.record.tickets else None
@@ -76,7 +76,8 @@ def _add(run: Run, command: protocol.Timed, request: str, now: float) -> Reply |
     wish = wish_of(command)
     if facts.missing_ranks and record.state == "running":
         raise Refused(
-            missing_ranks(facts), "Call attach() on every rank, or give it the right process_group=."
+            missing_ranks(facts),
+            "Attach, and load checkpoints, on every rank, or give the right process_group=.",
         )
     # The id follows from the request, so a retry is known even if the journal was lost in between.
     keys = (override_id(request, attempt) for attempt in count())
@@ -91,7 +92,7 @@ def _add(run: Run, command: protocol.Timed, request: str, now: float) -> Reply |
     if command.dry_run:
         return _predict(run, run.overrides if same else [*run.overrides, override], override, notes)
     if same is None:
-        record.arrivals += 1
+        record.arrivals, record.problems = record.arrivals + 1, []
         run.keep(same := Entry(override, run.revise()))
         run.note(now, "accepted", override, step=facts.step)
     else:
@@ -123,21 +124,21 @@ def _withdraw(run: Run, command: protocol.Command, request: str, now: float) -> 
     if target is None:
         run.record.cleared, run.record.lines, run.record.problems = revision, {}, []
     who = {"via": "socket", "author": command.author, "reason": command.reason}
-    what = f"{text} {target.override.text}" if target else text
+    what = f"{text} of {target.override.text}" if target else text
     run.note(now, "withdrawn", None, id=key, step=run.record.facts.step, text=what, **who)
-    _open(run, Ticket(request, text, revision, key, notes=notes))
+    _open(run, Ticket(request, what, revision, key, notes=notes))
     return None
 
 
 def missing_ranks(facts: protocol.Facts) -> str:
     listed = ", ".join(map(str, facts.missing_ranks[:32])) + ", ..." * (len(facts.missing_ranks) > 32)
-    return f"of {facts.ranks} ranks, these have not attached: {listed}"
+    return f"of {facts.ranks} ranks, these have not attached, or are at another step: {listed}"
 
 
 def pending_reply(run: Run, ticket: Ticket) -> Reply:
     record = run.record
     if record.state == "running":
-        why = f"no update has used it yet (the run is at step {record.facts.step:,})"
+        why = f"no update has used it yet (the run last reported step {record.facts.step:,})"
         patience = max(10.0, 4 * record.facts.step_seconds)
     else:
         why, patience = f"the run is {record.state}; it applies when the run resumes from a checkpoint", 0.0
@@ -198,7 +199,7 @@ def _superseding(run: Run, override: Override) -> tuple[str, ...]:
         f"{later.text} (override {later.id}) supersedes it at step {later.start:,}"
         for later in (_stack.placed(other, step) for other in run.overrides)
         if _stack.start_of(own) < _stack.start_of(later) < _stack.stop_of(own)
-        and links.index(later.via) <= links.index(own.via)
+        and _stack.in_force([later, own], _stack.start_of(later), links)[-1] is later
         and _stack.covers(later, own, groups)
     )[:10]
 
@@ -216,13 +217,14 @@ def _predict(run: Run, overrides: list[Override], added: Override | None, notes:
     """A dry run's answer, supposing that the schedule stays at its last rate."""
     facts = run.record.facts
     step = facts.step if added is None else _stack.start_of(_stack.placed(added, facts.step))
-    acting = run.acting(overrides, step)
-    rates = list(facts.scheduled)
+    acting = [o for o in run.acting(overrides, step) if (o.group or 0) < len(facts.ratios)]
+    guarded = _guard.offenders(acting, (), step, facts.peak, facts.ratios)
+    notes = (*notes, *(f"the guard would end override {key}" for key in guarded))
+    acting, rates = [override for override in acting if override.id not in guarded], list(facts.scheduled)
     for override in acting:
-        if (override.group or 0) < len(rates):
-            progress = Progress(facts.elapsed)
-            followed = _stack.bind_followed(override.schedule, progress) if override.schedule else None
-            rates = _stack.apply(override, step, rates, facts.ratios, followed)
+        progress = Progress(facts.elapsed)
+        followed = _stack.bind_followed(override.schedule, progress) if override.schedule else None
+        rates = _stack.apply(override, step, rates, facts.ratios, followed)
     if acting and (limited := _stack.clamped(rates, facts.max_lr, acting)) != rates:
         rates, notes = limited, (*notes, f"max_lr would clamp it to {rate_text(facts.max_lr)}")
     if added is not None and (link := hidden_now(run, added, acting)):

@@ -44,6 +44,7 @@ def put_in_force(run: Run, lines: Sequence[Line], stamp: str | None, author: str
                 now, "withdrawn", None, id=key, step=record.facts.step, via="file", author=author, text=text
             )
     for override in added:
+        record.problems = []
         run.keep(Entry(override, revision))
         run.note(now, "accepted", override, step=record.facts.step)
 

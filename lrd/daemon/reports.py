@@ -36,24 +36,25 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], known_run: bool,
         inherited = {k: i for k, i in hello.lines.items() if not known_run or (i in held and i not in past)}
         record.lines = inherited | record.lines
 
+    expired = [e for e in past.values() if resumed and e.ended == "expired" and _ran_out(run, e)]
+    stack = [*run.overrides, *(entry.override for entry in expired)]
+    moved = _stack.restacked(stack, hello.first_step) if resumed else []
+
     for key, override in held.items():
         if key in run.live:
-            own = run.live[key]
-            run.keep(
-                replace(own, override=replace(own.override, start=override.start, origin=override.origin))
-            )
+            run.amend(key, start=override.start, origin=override.origin)
         elif key not in past or (resumed and _ran_out(run, past[key])):
             run.keep(Entry(override, revision))
             if override.via == "socket":
                 record.arrivals = max(record.arrivals, override.order)
     if resumed:
-        expired = [entry for entry in past.values() if entry.ended == "expired" and _ran_out(run, entry)]
         for entry in [*run.live.values(), *expired]:
             if entry.override.id not in held and _stack.stop_of(entry.override) > hello.first_step:
                 run.keep(Entry(_stack.rewound(entry.override, hello.first_step), revision))
+        for override in moved:
+            run.amend(override.id, restacked=override.restacked)
         for place, key in enumerate(record.lines.values()):  # a line may have moved since it ran out
-            if key in run.live:
-                run.keep(replace(run.live[key], override=replace(run.live[key].override, order=place)))
+            run.amend(key, order=place)
         earlier = run.unsaved.points_from
         run.unsaved.points_from = hello.first_step if earlier is None else min(earlier, hello.first_step)
         run.unsaved.points = [point for point in run.unsaved.points if point.step < hello.first_step]
@@ -99,8 +100,7 @@ def confirm(run: Run, change: Change, past: Mapping[str, Entry], now: float) -> 
     overrides = {override.id: override for override in change.put}
     for override in change.put:
         if entry := run.live.get(override.id):
-            fixed = replace(entry.override, start=override.start, origin=override.origin)
-            run.keep(replace(entry, override=fixed))
+            run.amend(override.id, start=override.start, origin=override.origin)
             if entry.override.start is None and (override.start or 0) > change.step:
                 run.note(when, "scheduled", override, step=override.start)
     for drop in change.drop:
@@ -211,7 +211,9 @@ def _remarks(
     run: Run, override: Override, change: Change, lr: float | None, previous: float | None
 ) -> list[str]:
     remarks = []
-    if override.over:
+    if override.over and override.over > (override.duration or math.inf):
+        remarks.append("its window ends before its ramp does")
+    elif override.over:
         goal = {"set": rate_text(override.value), "scale": f"{override.value:g} times the rate beneath"}
         last = change.step + override.over - 1
         remarks.append(f"it ramps to {goal.get(override.kind, 'the schedule')}, reached at step {last:,}")
@@ -222,6 +224,11 @@ def _remarks(
         remarks.append(f"max_lr clamps the rate to {rate_text(max_lr)}")
     elif override.kind == "set" and not override.over and lr != override.value:
         remarks.append(f"an override above it turns {rate_text(override.value)} into {rate_text(lr)}")
+    ratios = run.record.facts.ratios
+    if override.kind != "scale" and override.group is None and len(ratios) == len(change.lrs):
+        fastest = change.lrs.index(max(change.lrs))
+        if lr and ratios[fastest] < max(ratios):
+            remarks.append(f"this is now the rate of group {fastest}, as a rate means the fastest group's")
     if override.kind == "set" and lr and previous and _REMARKABLE_DROP <= (times := previous / lr) < math.inf:
         remarks.append(
             f"this is {times:,.0f} times lower than before; if this optimizer's lr is a multiplier, "

@@ -138,7 +138,7 @@ class SignalFiles:
             stamp, own = read(record.signal_file).stamp, record.file_stamp
             if stamp == earlier.file_stamp != own:
                 how = self.retire(run)
-                record.file_stamp = own
+                record.file_stamp, earlier.file_stamp = own, None  # if that run resumes, its lines hold
                 return f"an earlier run named {run.name} left its signal file behind, so {how}"
         return None
 

@@ -92,6 +92,8 @@ class Trainers:
         if hello.signal_file and peer.remote:
             warnings.append("signal_file= only works on the daemon's host, and is ignored")
         own_path = None if peer.remote else hello.signal_file
+        if not own_path and not self._files.holds(run):  # under a new name, its old file's lines hold
+            run.record.file_stamp = None
         run.record.signal_file = own_path or self._files.default_path(name)
         if (
             earlier is not None
@@ -99,6 +101,7 @@ class Trainers:
             and (retired := self._files.inherit(run, earlier.record))
         ):
             warnings.append(retired)
+            registry.touch(earlier)
             run.note(now, "retired", step=hello.facts.step, via="file", message=retired)
         self._hang_up(run)
         self._files.scan(run, starting=starting)

@@ -14,6 +14,7 @@ from support.trainer import Trainer, weight
 COMMANDS = {
     ("set", "nan"): "finite number",
     ("set", "1_0"): "finite number",
+    ("set", "1e-400"): "too small",
     ("set", "-1e-4"): "0 or more",
     ("scale", "inf"): "finite number",
     ("set", "0.01", "--run", "trian"): "Did you mean 'train'?",

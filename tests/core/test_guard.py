@@ -87,6 +87,7 @@ def test_the_guard_ends_a_scale_when_the_set_beneath_it_is_cleared(daemon):
     run.update()
     run.send(daemon.control.scale, 100)
     run.update()
+    assert daemon.control.clear(low.id, dry_run=True).lr == 0.1
     reply = run.during(lambda: daemon.control.clear(low.id))
     assert set(run.rates) == {0.1, 1e-4, 1e-4 * 100}
     assert reply.lr == 0.1
@@ -99,6 +100,14 @@ def test_max_lr_clamps_even_a_forced_override_and_the_reply_says_so(daemon):
     reply = run.during(lambda: daemon.control.set(9, force=True))
     assert run.group_rates[-1] == [0.1, 0.2]
     assert (reply.lr, reply.notes) == (0.2, ("max_lr clamps the rate to 2.00e-01",))
+
+
+def test_max_lr_leaves_a_group_alone_that_no_override_touches(daemon):
+    run = Trainer(lr=[0.1, 0.04], max_lr=0.05)
+    run.update()
+    run.send(daemon.control.scale, 2, group=1)
+    run.update()
+    assert run.group_rates[-1] == [0.1, 0.05]
 
 
 def test_not_even_force_makes_a_rate_infinite(daemon):

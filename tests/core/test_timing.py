@@ -125,6 +125,13 @@ def test_a_group_can_be_frozen_while_the_others_go_on(daemon):
     assert run.group_rates[-1] == [0.05, 0]
 
 
+def test_a_set_that_lands_on_a_slow_group_says_so(daemon):
+    run = Trainer(lr=[0.1, 0.001])
+    run.update()
+    run.send(daemon.control.scale, 0, group=0)
+    assert "rate of group 1" in run.during(lambda: daemon.control.set(0.05)).notes[0]
+
+
 def test_undo_ends_the_last_unexpired_arrival_and_clear_id_ends_one(daemon):
     run = Trainer()
     run.update()

@@ -204,6 +204,20 @@ def late():
     return {"rates": run.rates, "refusal": refusal}
 
 
+def lone_load():
+    run = Trainer(run="lone")
+    run.update()
+    checkpoint = run.save()
+    run.update(3)
+    if RANK == 0:
+        run.load(checkpoint)
+    run.update()
+    try:
+        return RANK == 0 and Control("lone").set(0.02, wait=False).outcome
+    except Refused as error:
+        return str(error)
+
+
 def elastic():
     """The last rank is killed under an override, and torchrun starts all of them again."""
     run, checkpoint = Trainer(run="elastic"), FOLDER / "checkpoint"

@@ -1,6 +1,8 @@
 """Whatever ordinary PyTorch code does to an optimizer still works once a hook is attached."""
 
 import gc
+import itertools
+import sys
 import weakref
 
 import pytest
@@ -256,6 +258,94 @@ def test_a_scheduler_made_after_attach_works_without_a_warning(daemon, recwarn):
     run.update()
     run.send(daemon.control.scale, 0.5)
     assert (run.update(), len(recwarn)) == (0.025, 0)
+
+
+def test_a_scheduler_stepped_from_an_earlier_post_hook_never_sees_an_override(daemon):
+    run = Trainer(attached=False)
+    scheduler = halving(run.optimizer)
+    run.optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    daemon.signal_file().write_text("scale 0.5\n")
+    run.attach()
+    run.update(3)
+    assert run.rates == [0.05, 0.025, 0.0125]
+
+
+def test_a_rate_written_in_the_middle_of_a_step_is_reported(daemon):
+    daemon.signal_file().write_text("0.02\n")
+    run = Trainer()
+    run.optimizer.register_step_pre_hook(lambda optimizer, *_: optimizer.param_groups[0].update(lr=0.07))
+    assert run.update() == 0.07
+    assert "may not have used the override" in daemon.control.status().problems[0]
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_save_or_an_interrupt_at_any_line_of_a_step_keeps_the_users_rate(daemon, groups):
+    daemon.signal_file().write_text("0.02\n")
+    run, saved = Trainer(lr=[0.1] * groups), set()
+    run.update(2)
+    for fatal_line in itertools.count(1):
+        lines = itertools.count(1)
+
+        def at_each_line(frame, event, argument):
+            if event == "line" and frame.f_code.co_filename.endswith("_stepper.py"):
+                saved.update(group["lr"] for group in run.optimizer.state_dict()["param_groups"])
+                if next(lines) == fatal_line:  # noqa: B023
+                    raise KeyboardInterrupt
+            return at_each_line
+
+        sys.settrace(at_each_line)
+        try:
+            run.optimizer.step()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert {group["lr"] for group in run.optimizer.param_groups} == {0.1}
+        assert run.update() == 0.02
+    assert fatal_line > 20
+    assert saved == {0.1}
+
+
+class Sharpness(torch.optim.Optimizer):
+    """As SAM wrappers are: it shares its groups with a base optimizer, and its own `step` goes unused."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.base_optimizer = torch.optim.SGD(self.param_groups)
+        self.param_groups = self.base_optimizer.param_groups
+
+
+def test_a_wrapper_that_steps_only_its_base_optimizer_is_steered_and_saved():
+    run = around(Sharpness([weight()]), HALVING)
+    assert [measured_step(run.optimizer, run.optimizer.base_optimizer.step) for _ in "12"] == [[0.1], [0.05]]
+    assert Trainer(chain=HALVING, attached=False).load(run.save()).attach().step_count == 2
+
+
+def test_a_group_added_with_no_rate_follows_the_chains_own_peak():
+    run = around(torch.optim.SGD([weight()]), Chain([Exponential(gamma=0.5)], lr=1e-5))
+    run.update()
+    run.optimizer.add_param_group({"params": [weight()]})
+    run.update()
+    assert run.group_rates[-1] == [5e-6, 5e-6]
+
+
+def test_a_group_put_in_anothers_place_brings_its_own_base_and_a_doubtful_one_is_named(caplog):
+    run = Trainer(lr=[1.0, 0.5], chain=HALVING)
+    run.update(2)
+    run.optimizer.param_groups.pop()
+    run.optimizer.add_param_group({"params": [weight()], "lr": 0.125})
+    run.update()
+    run.optimizer.param_groups = [dict(group) for group in run.optimizer.param_groups]
+    run.update()
+    assert run.group_rates[2:] == [[1 / 4, 1 / 32], [1 / 8, 1 / 64]]
+    assert "base rate is 1.25e-01" in caplog.text
+    assert "overrules" not in caplog.text
+
+
+def test_an_integer_tensor_is_refused():
+    with pytest.raises(Refused, match="integer tensor"):
+        Trainer(lr=torch.tensor(1))
 
 
 def test_a_group_that_is_removed_is_followed(daemon):

@@ -80,7 +80,7 @@ def job(tmp_path_factory):
         patch.setenv("LRD_HOME", str(folder / "home"))
         patch.delenv("LRD_ENDPOINT", raising=False)
         daemon = Daemon(folder / "home", folder / "log").start()
-        scenarios = ["elastic", "zero", "fsdp", "joined", "plateau", "clocked", "adrift", "late"]
+        scenarios = ["elastic", "zero", "fsdp", "joined", "plateau", "clocked", "adrift", "late", "lone_load"]
         try:
             with torchrun(2, SCRIPT, folder, *scenarios, restarts=1):
                 pass
@@ -130,9 +130,14 @@ def test_ranks_of_different_pace_share_the_clock_and_the_overrides(job, scenario
 @together
 def test_overrides_are_refused_until_every_rank_has_attached(job):
     first, second = job["late"]
-    assert "these have not attached: 1" in first["refusal"]
+    assert "are at another step: 1" in first["refusal"]
     assert first["rates"] == second["rates"]
     assert first["rates"][-1] == 0.02
+
+
+@together
+def test_a_load_on_one_rank_alone_is_noticed(job):
+    assert "are at another step: 1" in job["lone_load"][0]
 
 
 @together

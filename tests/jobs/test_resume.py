@@ -133,6 +133,99 @@ def test_after_a_rollback_timed_overrides_keep_their_steps_and_others_start_at_o
     assert "rolled back from step 10" in [event.message for event in daemon.control.history()]
 
 
+@pytest.mark.parametrize("regret", [{"over": 4, "at": "+0"}, {"duration": 100}])
+def test_what_was_superseded_before_a_rollback_stays_beneath(daemon, regret):
+    run = Trainer()
+    run.update(2)
+    checkpoint = run.save()
+    run.update(3)
+    run.send(daemon.control.set, 0, **regret)
+    run.update(2)
+    run.send(daemon.control.set, 0.05)
+    run.update()
+    for _ in range(2):
+        run.load(checkpoint).update(10)
+        assert run.rates[-10:] == [0.05] * 10
+    run.load(checkpoint).update()
+    assert run.send(daemon.control.set, 0.02).notes == ()
+    run.update(10)
+    assert run.rates[-10:] == [0.02] * 10
+
+
+@pytest.mark.parametrize("name_is_free", [False, True])
+def test_another_seeds_fresh_start_does_not_cost_a_stopped_run_its_file_override(daemon, name_is_free):
+    first = Trainer()
+    first.update()
+    first.write(daemon.signal_file(), "0.02\n")
+    first.update()
+    checkpoint = first.save()
+    first.hook.close()
+    script = "from support.trainer import Trainer; run = Trainer(); print(run.update(), flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1, text=True) as second:
+        assert second.stdout.readline() == "0.1\n"
+        if name_is_free:
+            second.communicate("\n")
+        assert resumed(checkpoint).update() == 0.02
+        second.kill()
+
+
+def test_a_silent_daemon_is_waited_for_only_once(daemon, monkeypatch):
+    run, waits = Trainer(), []
+    run.update()
+    checkpoint = run.save()
+    run.update()
+    daemon.freeze()
+    monkeypatch.setattr(
+        "lrd_client._link.DaemonLink.wait_for_answer", lambda _, seconds: waits.append(seconds)
+    )
+    for _ in range(3):
+        run.load(checkpoint).update()
+    assert waits == [2, 0, 0]
+
+
+@pytest.mark.parametrize("order", ["attach, load, edit", "load, edit, attach", "attach, edit"])
+def test_a_rate_edited_under_a_chain_is_overruled_with_a_warning(caplog, order):
+    first = Trainer(chain=CHAIN)
+    first.update(5)
+    checkpoint, run = first.save(), Trainer(chain=CHAIN, attached=False)
+    actions = {
+        "load": lambda: run.load(checkpoint),
+        "edit": lambda: run.optimizer.param_groups[0].update(lr=7.0),
+    }
+    for action in order.split(", "):
+        actions.get(action, run.attach)()
+    assert run.update(5) in (0.1, 0.05)
+    assert caplog.text.count("the chain overrules it") == 1
+
+
+def test_a_chain_leaves_no_override_in_a_checkpoint_or_after_close(daemon, caplog):
+    run = Trainer(chain=CHAIN)
+    run.update(5)
+    run.send(daemon.control.set, 0.3)
+    run.update()
+    assert Trainer(attached=False).load(run.save()).update() == 0.1
+    assert run.load(run.save()).update() == 0.3
+    run.hook.close()
+    assert run.update() == 0.1
+    assert "overrules" not in caplog.text
+
+
+def test_a_peak_that_may_be_a_decayed_rate_is_named(caplog):
+    optimizer, _ = adam(5, attached=False)
+    attach(optimizer, CHAIN)
+    assert "The chain's peak is 1.00e-01" in caplog.text
+
+
+def test_an_object_that_holds_the_hook_can_be_copied_and_saved():
+    run, model = Trainer(), torch.nn.Linear(1, 1)
+    run.update(2)
+    model.hook = run.hook
+    assert copy.deepcopy(model).hook is run.hook
+    loaded = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(model))))
+    loaded.hook.record_loss(1.0)
+    assert (loaded.hook.step_count, loaded.hook.lr, loaded.hook.state_dict()["name"]) == (2, 0.1, "train")
+
+
 def test_a_line_that_ran_out_and_moved_recurs_in_its_new_place(daemon):
     run = Trainer(lr=1.0)
     run.update()

@@ -32,6 +32,15 @@ class Wanted:
     id: str | None = None
     start: int | None = None
     origin: float | None = None
+    place: tuple | None = None
+
+    @property
+    def height(self):
+        return self.place or (self.start, math.inf)
+
+    @property
+    def pinned(self):
+        return self.delay or self.duration
 
     @property
     def stop(self):
@@ -77,7 +86,7 @@ class SteeredRun(RuleBasedStateMachine):
                 if override.start is None:
                     override.start = step + (override.delay or 0)
             rate = 0.99**step
-            for override in sorted(self.socket, key=lambda override: override.start) + self.file:
+            for override in sorted(self.socket, key=lambda override: override.height) + self.file:
                 if override.start <= step < override.stop:
                     rate = override.above(rate, step)
             self.rates.append(self.run.update())
@@ -139,8 +148,16 @@ class SteeredRun(RuleBasedStateMachine):
         step, checkpoint = self.checkpoints[-1]
         del self.rates[step:]
         self.run = (Trainer(chain=CHAIN) if new_trainer else self.run).load(checkpoint)
+        moved = []  # what starts again at once stays above whatever it lay on
+        begun = [override for override in self.socket if override.start is not None]
+        for override in sorted(begun, key=lambda override: override.height)[::-1]:
+            covered = override.place or any(above.start < override.stop for above in moved)
+            if override.height[0] >= step and (covered or not override.pinned):
+                moved.insert(0, override)
+        for place, override in enumerate(moved):
+            override.place = (step, place) if any(other.pinned for other in moved) else None
         for override in self.socket + self.file:
-            if not (override.delay or override.duration) and (override.start or 0) >= step:
+            if not override.pinned and (override.start or 0) >= step:
                 override.start = None
         self.update(1)
 
