@@ -86,12 +86,12 @@ class Control:
         """Use a whole schedule: a `Chain`, or a file that is read now."""
         from lrd.chain import Chain
         from lrd.chain._data import to_data
-        from lrd.config import load_chain
+        from lrd.config._load import load_followed
 
         if isinstance(schedule, Chain):
             return self._change(protocol.Follow(schedule=to_data(schedule)), options)
         name = plain(os.fspath(schedule).rpartition("/")[2])
-        return self._change(protocol.Follow(schedule=to_data(load_chain(schedule)), name=name), options)
+        return self._change(protocol.Follow(schedule=to_data(load_followed(schedule)), name=name), options)
 
     def undo(self, **options: Unpack[_Options]) -> Reply:
         """End the last socket override to arrive."""

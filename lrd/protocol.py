@@ -212,7 +212,7 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     ratios: tuple[float, ...] = ()
     groups: tuple[str | None, ...] = ()
     links: tuple[LinkStatus, ...] = ()
-    base: float = 0.0
+    base: float = 0.0  # the peak for a followed schedule that has none
     peak: float = 0.0
     max_lr: float | None = None
     elapsed: float = 0.0

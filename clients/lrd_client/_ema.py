@@ -5,6 +5,7 @@ is the quotient: each update moves it (1 − d)/m of the way to w. That is one p
 Python float, and a weight that never changes keeps its exact value.
 """
 
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from torch.optim import Optimizer
 
 from lrd._errors import Refused
 from lrd._text import number, quoted
-from lrd_client._optimizer import hookable, is_fake_step, step_depth
+from lrd_client._optimizer import hookable, is_fake_step, step_depth, stepping_part
 from lrd_client._snapshot import Snapshot, check_restorable, overwrite
 
 _FORMAT = 1
@@ -49,7 +50,7 @@ class EMA:
         stepper = None if optimizer is None else hookable(optimizer)
         wrapped = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
         self._model: nn.Module = model.get_submodule("module") if wrapped else model
-        self._warmup = warmup
+        self._warmup, self._follows = warmup, stepper is not None
         self._updates = 0
         self._mass = 0.0
         self._applied = 0
@@ -60,11 +61,18 @@ class EMA:
                 "the model has no weights to average", "If its modules are lazy, run one forward pass first."
             )
         if stepper is not None:
-            self._follow(stepper)
+            self._follow(stepping_part(stepper))
 
-    @torch.no_grad()
     def update(self) -> None:
         """Fold the model's present weights into the average."""
+        if self._follows:
+            warnings.warn(
+                "This EMA updates with its optimizer, so update() counts the step twice.", stacklevel=2
+            )
+        self._fold()
+
+    @torch.no_grad()
+    def _fold(self) -> None:
         if self._applied:
             raise Refused("the EMA cannot be updated inside `with ema.applied()`", "Train outside the block.")
         if _held_still and any(
@@ -155,7 +163,7 @@ class EMA:
         def after_step(stepped: Optimizer, args: object, kwargs: object) -> None:
             ema = this()
             if ema is not None and step_depth(stepped) <= 1 and not is_fake_step():
-                ema.update()
+                ema._fold()
 
         handle = optimizer.register_step_post_hook(torch.compiler.disable(after_step))  # type: ignore[no-untyped-call]
         weakref.finalize(self, handle.remove)

@@ -9,6 +9,7 @@ from typing import Any, Literal, SupportsFloat, TypeVar
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parameter import is_lazy
@@ -24,7 +25,7 @@ from lrd_client._finder_plot import check_graph_path
 from lrd_client._finder_progress import progress_bar
 from lrd_client._finder_ranks import Ranks
 from lrd_client._finder_rates import peaks, schedulers_of, set_peak, write_rates
-from lrd_client._hook import hook_of
+from lrd_client._hook import Hook, hook_of
 from lrd_client._keyframe_lr import KeyframeLR
 from lrd_client._log import log
 from lrd_client._optimizer import hookable
@@ -77,6 +78,12 @@ def find_lr(
                 "Find the rate first, and build the frames from result.lr.",
             )
         chained = hook is not None and hook._stepper.session.steering.ground.chained
+        chain = hook._setup.chain if hook and mode != "graph_and_exit" else None
+        if chain is not None and not replace(chain, lr=None)._needs_lr():
+            raise Refused(
+                "the attached chain names its own rates, and would overwrite the rate that is found",
+                "Find the rate first, and build the chain from result.lr.",
+            )
         # Under a chain the groups may show a warm-up's 0, or an override aimed at one of them.
         full = list(hook._present().ratios) if hook and chained else peaks(stepper, schedulers)
         with ExitStack() as stack:
@@ -85,16 +92,19 @@ def find_lr(
             stack.enter_context(_undone_afterwards(model, [optimizer, stepper, scaler], schedulers, batches))
             failure = _sweep(curve, stepper, full, _repeated(batches), train_step, ranks)
 
-    result = curve.result(strength, failure)
+    result, notes = curve.result(strength, failure), []
     if result.lr is not None and mode != "graph_and_exit":
         set_peak(stepper, [] if chained else schedulers, result.lr, full)
         if hook is not None:
             hook._set_peak(result.lr)
+        notes = _what_overrules(result.lr, hook, [] if chained else schedulers)
     if result.lr is not None and ranks.rank == 0:
         log.info(
             "found the rate %s%s", rate_text(result.lr), "" if mode == "graph_and_exit" else ", and set it"
         )
-    notes = [curve.doubt() if result.lr else f"No rate was found, and none was set. {result.reason}"]
+    notes.append(
+        (curve.doubt() or "") if result.lr else f"No rate was found, and none was set. {result.reason}"
+    )
     if graph is not None:
         try:
             result.plot(graph)
@@ -103,6 +113,22 @@ def find_lr(
     for note in filter(None, notes):
         warnings.warn(note, stacklevel=2)
     return result
+
+
+def _what_overrules(lr: float, hook: Hook | None, schedulers: list[LRScheduler]) -> list[str]:
+    highest = [float(getattr(scheduler, "eta_min", 0)) for scheduler in schedulers]
+    notes = []
+    if hook is not None:
+        steering = hook._stepper.session.steering
+        highest.append(steering.ground.schedule.peak)
+        if steering.held:
+            notes.append("An override still acts on the new rate. `lrctl clear` ends it.")
+    if max(highest, default=0) > lr * 1.001:
+        notes.append(
+            f"The schedule has a floor or a rate of its own, and still reaches {rate_text(max(highest))}, "
+            f"above the {rate_text(lr)} that was set. Build it from result.lr."
+        )
+    return notes
 
 
 def _sweep(

@@ -115,6 +115,8 @@ class Session:
             absence = self._connect(_FIRST_ANSWER_SECONDS * patient)
             _announce.start(self.name, self._first.step, self._latest, absence, self._setup)
             _announce.missing(self.name, self._first.step, self._team.missing)
+        for sentence in self.steering.ground.schedule.buried():
+            self.warn(sentence)
         if self.link is None:
             self.samples = Samples(kept=False)
         if self._agreement is not None and self.leads:
@@ -253,7 +255,7 @@ class Session:
             ratios=tuple(ground.ratios),
             groups=(*names, *[None] * len(ground.ratios))[: len(ground.ratios)],
             links=plan.explain(max(step, plan.first_step), list(_finite(scheduled))),
-            base=ground.schedule.lr,
+            base=ground.schedule.lr if ground.chained else self.peak,
             peak=self.peak,
             max_lr=ground.max_lr,
             elapsed=self.elapsed,

@@ -56,10 +56,10 @@ class Setup:
 
     def ground(self, base: float, ratios: list[float], progress: Progress) -> Ground:
         chain = self.chain or Chain()
-        if self.chain is not None and chain.lr is None and base == 0:
+        if self.chain is not None and base == 0 and (chain.lr is None or replace(chain, lr=None)._needs_lr()):
+            whose = "every parameter group has a rate of 0" if chain.lr is None else "its lr is 0"
             raise Refused(
-                "every parameter group has a rate of 0, so the chain has no peak rate",
-                "Give the optimizer or the chain an lr.",
+                f"{whose}, so the chain has no peak rate", "Give the optimizer or the chain an lr above 0."
             )
         try:
             schedule = replace(chain, lr=base)._bind(None, self.units, progress)

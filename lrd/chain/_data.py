@@ -59,7 +59,9 @@ def from_data(data: object, most_values: int = 10_000) -> Chain:
     check_keys(settings, (*SETTINGS, "chain"), required=["chain"])
     entries = settings.pop("chain")
     if isinstance(entries, Mapping):
-        raise Refused("chain must be a list of links", "In TOML, head each link with [[chain]].")
+        raise Refused(
+            "chain must be a list of links", "Head each link with [[chain]] in TOML, or with a dash in YAML."
+        )
     if len(entries := listed(entries, "chain")) > _MOST_LINKS:
         raise Refused(f"chain has more than {_MOST_LINKS} links", "Remove those that never decide.")
     return Chain([_link(entry, f"chain[{index}]") for index, entry in enumerate(entries)], **settings)
@@ -81,6 +83,10 @@ def _link(entry: object, place: str) -> Link:
     with at(place):
         if "kind" not in fields:
             raise Refused("kind is missing", f"Choose from: {', '.join(KINDS)}.")
+        if fields["kind"] == "linear":
+            raise Refused(
+                "there is no linear kind", "A linear rise is warmup, and a linear decay is polynomial."
+            )
         kind = _kind(fields.pop("kind"), "kind")
     link = KINDS[kind]
     with at(f"{place} ({kind})"):

@@ -61,8 +61,8 @@ class Units(NamedTuple):
         if size is None:
             raise Refused(
                 f"{name} is {value}, but {setting} is not known",
-                f"Give {setting} to attach() or in the schedule file, or --{setting.replace('_', '-')} "
-                "to lrctl preview.",
+                f"Count in steps, or give {setting} to attach() or in a schedule file of lrd's own format. "
+                f"lrctl preview takes --{setting.replace('_', '-')}.",
             )
         above, below = amount.as_integer_ratio()  # exact, so that 35% of 10 steps is 3.5 and not just under
         below *= 1 if unit == "ep" else 100

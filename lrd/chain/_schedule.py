@@ -44,6 +44,18 @@ class Schedule:
                 return link.kind
         return "optimizer"
 
+    def buried(self) -> list[str]:
+        """A sentence for each link that those above it leave no step to decide."""
+        covered, sentences = 0.0, []
+        for link, rule in zip(self.links, self.rules, strict=True):
+            if isinstance(rule, Curve):
+                if 0 < rule.until <= covered:
+                    sentences.append(
+                        f"The {link.kind} link never decides: the links above it always answer first."
+                    )
+                covered = max(covered, rule.until)
+        return sentences
+
     def observe(self, counters: Counters, value: float, step: int) -> Counters:
         """The plateau counters after a metric that was recorded just before `step`."""
         for index, link in enumerate(self.links):

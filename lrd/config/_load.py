@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from msgspec.structs import replace
+
 from lrd._errors import Refused
 from lrd._text import plain
 from lrd.chain import Chain
@@ -26,6 +28,14 @@ def load_chain(path: str | os.PathLike[str]) -> Chain:
     Raises `lrd.Refused`, naming the file and the place, if anything in the schedule is wrong.
     """
     return load_source(path).chain
+
+
+def load_followed(path: str | os.PathLike[str]) -> Chain:
+    """The chain as `lrctl preview` shows it: with no peak of its own, it has the file's optimizer's."""
+    source = load_source(path)
+    with at(plain(os.fspath(path))):
+        usable = source.chain._needs_lr() and source.optimizer_lr is not None
+        return replace(source.chain, lr=source.optimizer_lr) if usable else source.chain
 
 
 def load_source(path: str | os.PathLike[str]) -> Source:

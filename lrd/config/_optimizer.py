@@ -74,7 +74,7 @@ def _read(document: Mapping[str, Any], overrides: Mapping[str, Any]) -> Optimize
     elif "name" in document or "name" in overrides:
         settings = dict(document)
     else:
-        raise Refused("there is no optimizer section", _HOW)
+        raise Refused("there is no optimizer section, and no optimizer's name", _HOW)
     return _checked({**settings, **overrides}, warnings)
 
 

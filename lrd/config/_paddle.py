@@ -36,6 +36,10 @@ def read(document: dict[str, Any]) -> Source | None:
     section = {} if document["LearningRate"] is None else table(document["LearningRate"], "LearningRate")
     with at("LearningRate"):
         check_keys(section, ("base_lr", "schedulers"))
+        if "_BASE_" in document and (missing := {"base_lr", "schedulers"} - section.keys()):
+            raise Refused(
+                f"{min(missing)} comes from the _BASE_ files, which are not read", "Copy it into this file."
+            )
         lr = non_negative(section.get("base_lr", 0.01), "base_lr")
         entries = listed(section.get("schedulers", _DEFAULT_SCHEDULERS), "schedulers")
     chain = Chain(_links(entries), lr=lr)

@@ -55,12 +55,9 @@ class Preview:
         return [self.at(step) for step in sorted(steps) if 0 <= step < self.length]
 
     def remarks(self) -> list[str]:
-        remarks = []
-        for link, rule in zip(self.schedule.links, self.schedule.rules, strict=True):
-            if isinstance(rule, Modifier):
-                remarks.append("The plateau link waits for metrics, so none of its cuts is shown.")
-            elif rule and rule.until and not any(rule is curve for curve in self._curves):
-                remarks.append(f"The {link.kind} link never decides: the links above it always answer first.")
+        remarks = self.schedule.buried()
+        if any(isinstance(rule, Modifier) for rule in self.schedule.rules):
+            remarks.append("The plateau link waits for metrics, so none of its cuts is shown.")
         if self._marks and self._marks[-1] > self.length:
             remarks.append(f"The run ends after {self.length:,} steps, before the schedule does.")
         if self.schedule.timed:

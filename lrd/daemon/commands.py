@@ -89,6 +89,10 @@ def _add(run: Run, command: protocol.Timed, request: str, now: float) -> Reply |
     if same is None:
         check_additions(run, run.overrides, [override])
     notes = _superseding(run, override)
+    if wish.schedule is not None:
+        notes = (*notes, *_stack.bind_followed(override.schedule, Progress()).buried())
+        if "lr" not in wish.schedule:
+            notes = (*notes, f"the schedule sets no lr; in this run it peaks at {rate_text(override.value)}")
     if command.dry_run:
         return _predict(run, run.overrides if same else [*run.overrides, override], override, notes)
     if same is None:
@@ -141,7 +145,7 @@ def pending_reply(run: Run, ticket: Ticket) -> Reply:
         why = f"no update has used it yet (the run last reported step {record.facts.step:,})"
         patience = max(10.0, 4 * record.facts.step_seconds)
     else:
-        why, patience = f"the run is {record.state}; it applies when the run resumes from a checkpoint", 0.0
+        why, patience = f"the run is {record.state}; it applies when its trainer returns or resumes", 0.0
     withdraw = f" To withdraw it: lrctl clear {ticket.override} --run {run.name}" if ticket.adds else ""
     return Reply(
         "pending",

@@ -24,6 +24,7 @@ log = structlog.get_logger()
 
 Answer = Callable[[object], None]
 
+_NEEDS_FRESH_REPORT = (protocol.GetStatus, protocol.GetHistory, protocol.GetCurve, protocol.GetExport)
 _FRESH_REPORT_SECONDS = 0.3
 _LONGEST_WAIT_SECONDS = 3600.0
 _MAX_WAITING = 10_000
@@ -63,7 +64,7 @@ class Operators:
             author = plain(request.author[:100]) if request.author else None
             request.author = f"{author or 'somebody'} (key {key})" if key else author
             self._command(request, answer)
-        elif isinstance(request, protocol.GetStatus | protocol.GetCurve | protocol.GetExport):
+        elif isinstance(request, _NEEDS_FRESH_REPORT):
             run = self._select(request, looking=True)
             reported = self._trainers.poll(run)
             self._wait(_FRESH_REPORT_SECONDS, reported, lambda: answer(self._view(request, run)), answer)
@@ -151,13 +152,17 @@ class Operators:
 
     def _view(self, request: Request, run: Run) -> object:
         journal = self._registry.journal
+        if isinstance(request, protocol.GetHistory):
+            return self._registry.history(run.name)
         if isinstance(request, protocol.GetCurve):
             return protocol.Curve(run.name, journal.points(run), views.marks(journal.timeline(run)))
         if isinstance(request, protocol.GetExport):
             run = run if request.lineage is None else self._earlier_lineage(run.name, request.lineage)
             return export(run.name, run.record.lineage, run.record.facts.step, journal.timeline(run))
         daemon = self._describe()
-        return views.status(run, [p for p in (journal.write_problem, daemon.watch_problem) if p], time.time())
+        return views.status(
+            run, [p for p in (journal.write_problem, journal.loss, daemon.watch_problem) if p], time.time()
+        )
 
     def _earlier_lineage(self, name: str, prefix: str) -> Run:
         self._registry.save()
@@ -173,8 +178,6 @@ class Operators:
             return self._describe()
         if isinstance(request, protocol.GetRuns):
             return [views.summary(record, overrides, now) for record, overrides in registry.listing()]
-        if isinstance(request, protocol.GetHistory):
-            return registry.history(self._select(request, looking=True).name)
         if isinstance(request, protocol.GetPath):
             if request.run is not None and registry.by_name(request.run) is None:
                 return protocol.SignalPath(
@@ -186,6 +189,8 @@ class Operators:
             raise Refused("forget needs a run's name", "lrctl runs lists them.")
         run = self._select(request)
         lineages = registry.forget(run.name, now)
+        if self._files.is_left_behind(run.record):  # nothing is left to tell a fresh start so
+            self._files.retire(run)
         log.info("run_forgotten", run=run.name)
         return protocol.Forgotten(run.name, lineages)
 

@@ -60,6 +60,7 @@ class Registry:
 
     def select(self, name: str | None, now: float, *, looking: bool = False) -> Run:
         """The run that a request means. To look, the only run there is will do, even if it is over."""
+        loss = f" ({self.journal.loss})" if self.journal.loss else ""
         if name is not None:
             if run := self.by_name(name):
                 return run
@@ -67,7 +68,7 @@ class Registry:
             remedy = (
                 suggest(name, names[:20]) if names else "No run has made an update under this daemon yet."
             )
-            raise Refused(f"no run is named {quoted(name)}", remedy)
+            raise Refused(f"no run is named {quoted(name)}{loss}", remedy)
         current = [run for run in self._by_name.values() if _is_current(run.record, now)]
         if len(current) == 1:
             return current[0]
@@ -76,7 +77,8 @@ class Registry:
             return self.select(names[0], now)
         if not names:
             raise Refused(
-                "no run is known", "Add `attach(optimizer)` to the script. It shows up at its first update."
+                f"no run is known{loss}",
+                "Add `attach(optimizer)` to the script. It shows up at its first update.",
             )
         listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
         raise Refused(

@@ -140,6 +140,8 @@ def _note_start(run: Run, hello: Hello, known_run: bool, now: float) -> None:
         message = f"rolled back from step {run.record.facts.step:,}"
     elif not known_run and run.record.forked_from:
         event, message = "forked", f"from lineage {run.record.forked_from[:8]}"
+    elif hello.facts.step > hello.first_step:
+        message = f"this daemon first heard of it at step {hello.facts.step:,}"
     run.note(now, event, step=hello.first_step, message=message)
 
 

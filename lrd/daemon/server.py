@@ -129,6 +129,7 @@ class Server:
     def _dispatch(self, message: Message) -> None:
         peer, body = message.peer, message.body
         from_trainer = body is not None and protocol.is_from_trainer(body)
+        is_question = False
         try:
             if message.revoked:
                 self._trainers.drop_peer(peer, f"its key {message.key} was revoked")
@@ -137,15 +138,15 @@ class Server:
                 raise Refused("the message has many parts", "Send one frame of JSON.")
             if not from_trainer:
                 self._routine = False
-                self._operators.handle(
-                    protocol.decode_request(body), message.key, partial(self._answer, peer)
-                )
+                is_question = not isinstance(request := protocol.decode_request(body), protocol.Command)
+                self._operators.handle(request, message.key, partial(self._answer, peer))
             elif isinstance(news := protocol.decode_from_trainer(body), protocol.Report):
                 self._trainers.report(peer, news)
             elif self._trainers.hello(peer, news):
                 self._registry.save()
         except Refused as refusal:
-            log.warning("request_refused", cause=refusal.cause, key=message.key)
+            if not is_question:  # `lrctl watch` asks each second for a run that has yet to start
+                log.warning("request_refused", cause=refusal.cause, key=message.key)
             self._answer(peer, protocol.Rejected(str(refusal)) if from_trainer else protocol.refusal(refusal))
         except Exception as error:
             reply = failure(error)

@@ -13,7 +13,7 @@ from lrd._errors import Refused
 from lrd._files import read_regular
 from lrd._text import decode, plain
 from lrd.chain._data import to_data
-from lrd.config import load_chain
+from lrd.config._load import load_followed
 from lrd.daemon import signal_text
 from lrd.daemon.file_lines import put_in_force
 from lrd.daemon.run import Record, Run
@@ -133,14 +133,17 @@ class SignalFiles:
         if earlier.signal_file != record.signal_file:
             return None
         record.ignored_digest = record.ignored_digest or earlier.ignored_digest
-        applied = earlier.file_stamp is not None and earlier.confirmed >= earlier.file_revision
-        if applied and Path(record.signal_file).parent == self.folder:
-            stamp, own = read(record.signal_file).stamp, record.file_stamp
-            if stamp == earlier.file_stamp != own:
-                how = self.retire(run)
-                record.file_stamp, earlier.file_stamp = own, None  # if that run resumes, its lines hold
-                return f"an earlier run named {run.name} left its signal file behind, so {how}"
-        return None
+        if (own := record.file_stamp) == earlier.file_stamp or not self.is_left_behind(earlier):
+            return None
+        how = self.retire(run)
+        record.file_stamp, earlier.file_stamp = own, None  # if that run resumes, its lines hold
+        return f"an earlier run named {run.name} left its signal file behind, so {how}"
+
+    def is_left_behind(self, record: Record) -> bool:
+        """Whether that run applied a file in the signals folder, and nobody has written it since."""
+        applied = record.file_stamp is not None and record.confirmed >= record.file_revision
+        in_folder = Path(record.signal_file).parent == self.folder
+        return applied and in_folder and read(record.signal_file).stamp == record.file_stamp
 
     def _judge(self, run: Run, reading: Reading) -> None:
         record, path = run.record, plain(run.record.signal_file)
@@ -180,7 +183,7 @@ def _with_schedule(line: Line, record: Record) -> Line:
     if line.follows is None or line.key in record.lines:
         return line
     try:
-        chain = load_chain(Path(record.signal_file).parent / Path(line.follows).expanduser())
+        chain = load_followed(Path(record.signal_file).parent / Path(line.follows).expanduser())
     except Refused as refusal:
         raise refusal._at(f"line {line.number}") from None
     except (ValueError, RuntimeError):

@@ -243,7 +243,12 @@ class Trainers:
         root = hello.changes[0].parent if hello.changes else hello.head
         unbroken = root is None or journal.knows(run, root)
         for change in hello.changes:
-            if not journal.knows(run, change.id):
+            if journal.knows(run, change.id):
+                continue
+            if run.record.forked_from and change.step < hello.first_step and not known:
+                # The fork's export needs it, but it is the parent's news.
+                run.unsaved.changes[change.id] = change
+            else:
                 self._confirm(run, change, now)
         resumed = hello.session != run.record.session
         past = journal.ended(run, (override.id for override in hello.held), expired=resumed)

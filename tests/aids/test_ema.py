@@ -273,3 +273,9 @@ def test_a_dropped_ema_leaves_its_optimizer():
     assert run.optimizer._optimizer_step_post_hooks
     del ema
     assert not run.optimizer._optimizer_step_post_hooks
+
+
+def test_updating_by_hand_as_well_as_with_the_optimizer_warns():
+    model = weights(w=1.0)
+    with pytest.warns(UserWarning, match="twice"):
+        EMA(model, 0.9, optimizer=torch.optim.SGD(model.parameters())).update()

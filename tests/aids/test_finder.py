@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 from aids.rig import Training, assert_identical, close, reference_cases, weights
 from lrd import Refused
-from lrd.chain import Chain, MultiStep, Warmup
+from lrd.chain import Chain, Cosine, MultiStep, Warmup
 from lrd_client import KeyframeLR, attach, find_lr
 from support.trainer import measured_step
 
@@ -146,6 +146,16 @@ def test_setting_a_rate_that_keyframes_would_overwrite_is_refused():
         run.find()
     del scheduler  # one that was discarded does not count
     assert run.find().lr == close(0.01)
+
+
+def test_a_chain_that_names_its_own_rates_is_refused_and_a_floor_above_the_result_is_named():
+    run = Scripted()
+    attach(run.optimizer, Chain([MultiStep(milestones=[5], values=[0.5, 0.1])]))
+    with pytest.raises(Refused, match="names its own rates"):
+        run.find()
+    attach(run.optimizer, Chain([Cosine(end=9, min_lr=0.05)]))
+    with pytest.warns(UserWarning, match="still reaches 5.00e-02"):
+        run.find()
 
 
 def test_rates_written_by_hand_in_train_step_do_not_disturb_the_sweep():

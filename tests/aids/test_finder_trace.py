@@ -226,7 +226,8 @@ def test_a_live_override_neither_disturbs_the_sweep_nor_is_used_up_by_it(daemon)
         measured_step(optimizer)
         daemon.control.set(0.125, duration=3, wait=False)
         until(lambda: measured_step(optimizer) == [0.125])
-        find_lr(model, optimizer, [2, 1, 3, 9], step, start=1e-3, end=10, steps=4, beta=0)
+        with pytest.warns(UserWarning, match="override still acts"):
+            find_lr(model, optimizer, [2, 1, 3, 9], step, start=1e-3, end=10, steps=4, beta=0)
         assert seen == close([1e-3, 1e-2, 0.1, 1])
         assert [measured_step(optimizer)[0] for _ in range(3)] == close([0.125, 0.125, 1e-3])
 

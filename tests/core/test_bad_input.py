@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lrd import Refused, protocol
-from lrd.chain import Chain, Warmup
+from lrd.chain import Chain, Cosine, Warmup
 from lrd_client import attach
 from support.daemon import lrctl
 from support.trainer import Trainer, weight
@@ -120,6 +120,7 @@ def test_a_run_holds_at_most_1000_overrides(daemon):
         ({"run": "x" * 65}, "cannot name a run"),
         ({"chain": [Warmup(length=5)]}, "Wrap links in Chain"),
         ({"chain": Chain([Warmup(length="1ep")])}, "steps_per_epoch"),
+        ({"chain": Chain([Warmup(length=5)], lr=0)}, "no peak rate"),
         ({"chain": "missing.toml"}, "missing.toml"),
         ({"replay": "missing.json"}, "missing.json"),
         ({"max_lr": 0}, "max_lr"),
@@ -139,6 +140,11 @@ def test_a_bad_attach_leaves_the_earlier_hook_at_work(arguments, cause):
 def test_a_chain_needs_a_base_rate():
     with pytest.raises(Refused, match="no peak rate"):
         attach(torch.optim.SGD([weight()], lr=0.0), Chain([Warmup(length=5)]))
+
+
+def test_a_link_that_never_decides_is_named(caplog):
+    Trainer(chain=Chain([Cosine(end=9), Warmup(length=5)])).update()
+    assert "The warmup link never decides" in caplog.text
 
 
 def test_a_bad_endpoint_is_reported_and_training_goes_on(monkeypatch, caplog):

@@ -131,7 +131,6 @@ def test_an_editor_that_renames_and_rewrites_makes_one_change(daemon, run):
     path.write_text("0.03\n")
     until(lambda: run.update() == 0.03)
     assert set(run.rates[1:]) == {0.02, 0.03}
-    daemon.control.status()
     assert [e.lr for e in daemon.control.history() if e.event == "applied"] == [0.02, 0.03]
 
 
@@ -276,6 +275,15 @@ def test_a_fresh_start_inherits_no_file_unless_it_was_written_since(daemon, run,
     until(lambda: daemon.control.status().state == "finished")
     daemon.signal_file().write_text("0.02\n")
     assert Trainer().update() == 0.02
+
+
+def test_a_forgotten_run_leaves_no_file_for_the_next(daemon, run):
+    run.write(daemon.signal_file(), "0.02\n")
+    run.update()
+    run.hook.close()
+    until(lambda: daemon.control.status().state == "finished")
+    daemon.control.forget("train")
+    assert Trainer().update() == 0.1
 
 
 def test_a_folder_is_refused_as_a_signal_file(tmp_path):

@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+from torch.optim.lr_scheduler import OneCycleLR
 
 from lrd import Refused
 from lrd.chain import Chain, Cosine, Exponential
@@ -59,7 +60,6 @@ def test_the_same_words_work_on_the_command_line_in_a_file_in_python_and_on_the_
         run.receive(send)
         run.update(7)
         assert run.group_rates == [[0.01, rate] for rate in head], name
-        daemon.control.status(name)
         assert {e.reason for e in daemon.control.history(name) if e.event == "applied"} == {"why"}
 
 
@@ -113,6 +113,19 @@ def test_follow_sends_a_schedule_by_value_that_sees_the_runs_own_step(daemon, ru
     assert run.rates[3:] == [expected.rate(step) for step in range(3, 8)]
     with pytest.raises(Refused, match="--force"):
         daemon.control.follow(Chain([Cosine(end=50)], lr=5))
+
+
+def test_a_followed_schedule_with_no_peak_takes_its_files_optimizers_else_the_runs(daemon, tmp_path):
+    run = Trainer(scheduler=lambda optimizer: OneCycleLR(optimizer, 0.5, total_steps=100))
+    run.update()
+    (path := tmp_path / "flat.yaml").write_text("chain: [{kind: constant}, {kind: warmup, length: 9}]\n")
+    notes = run.send(daemon.control.follow, path).notes
+    assert run.update() == 0.5
+    assert "warmup link never decides" in notes[0]
+    assert "peaks at 5.00e-01" in notes[1]
+    path.write_text("chain: [{kind: constant}]\noptimizer: {name: SGD, lr: 7e-3}\n")
+    run.send(daemon.control.follow, path)
+    assert run.update() == 0.007
 
 
 def test_a_group_can_be_frozen_while_the_others_go_on(daemon):

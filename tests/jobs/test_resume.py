@@ -81,7 +81,6 @@ def test_an_override_stored_while_the_trainer_is_down_steers_the_first_resumed_u
     daemon.start()
     later = resumed(checkpoint)
     assert later.update() == 0.02
-    daemon.control.status()
     assert [(e.event, e.step) for e in daemon.control.history()][-2:] == [("resumed", 3), ("applied", 3)]
 
 

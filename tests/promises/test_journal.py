@@ -82,6 +82,7 @@ def test_a_damaged_journal_is_set_aside_and_the_trainer_puts_its_overrides_back(
     run.receive(daemon.start)
     assert [path.read_bytes() for path in journal.parent.glob("*.damaged-*")] == [damaged]
     assert [override.text for override in daemon.control.status().overrides] == ["scale 0.5"]
+    assert "was damaged" in daemon.control.status().problems[0]
     assert run.update() == 0.05
     run.send(daemon.control.undo)
     assert run.update() == 0.1

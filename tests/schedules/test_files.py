@@ -91,6 +91,12 @@ def test_without_a_known_suffix_the_content_decides(write, suffix):
         (".yaml", "chains: []", "no schedule.*mean 'chain'"),
         (".yaml", "lr: 0.1", "no schedule"),
         (".yaml", "_BASE_: [optimizer_1x.yml]", "does not follow its imports"),
+        (
+            ".yaml",
+            "_BASE_: [optimizer_1x.yml]\nLearningRate: {base_lr: 0.1}",
+            "schedulers comes from the _BASE_",
+        ),
+        (".yaml", "chain: [{kind: linear}]", "linear decay is polynomial"),
         (".yaml", "chain: []\n---\nchain: []", "2 YAML documents"),
         (".yaml", "- 1", "not keys with values"),
         (".yaml", "chain:\n- a\nb", r"not valid YAML.*line \d"),
