@@ -21,7 +21,13 @@ from lrd_client import _resume, _state
 from lrd_client._join import CatchUp
 from lrd_client._link import Farewell
 from lrd_client._log import log
-from lrd_client._optimizer import own_counter, register_first_post_hook, stepping_part, uncompiled
+from lrd_client._optimizer import (
+    own_counter,
+    register_first_post_hook,
+    stepping_part,
+    uncompiled,
+    uncompiled_hook,
+)
 from lrd_client._ranks import Team
 from lrd_client._rates import checked_rates
 from lrd_client._readback import Readback, is_capturing
@@ -65,8 +71,8 @@ class Hook:
         self._begin(optimizer, state, parent, earlier._stepper.session if earlier else None)
         if hooked:
             handles = [
-                stepped.register_step_pre_hook(uncompiled(stepper.pre_hook)),
-                register_first_post_hook(stepped, uncompiled(stepper.post_hook)),
+                stepped.register_step_pre_hook(uncompiled_hook(stepper.pre_hook)),
+                register_first_post_hook(stepped, uncompiled_hook(stepper.post_hook)),
                 optimizer.register_state_dict_post_hook(self._on_save, prepend=True),
                 optimizer.register_load_state_dict_post_hook(self._on_load),
             ]

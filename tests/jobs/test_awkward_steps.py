@@ -167,9 +167,11 @@ def test_a_group_override_that_a_captured_graph_cannot_see_is_reported(daemon):
     assert "its own tensor" in daemon.control.status().problems[0]
 
 
-@pytest.mark.parametrize("chain", [None, HALVING])
-def test_a_compiled_step_is_not_recompiled_for_overrides_or_saves(daemon, chain):
+@pytest.mark.parametrize(("chain", "private_names"), [(None, True), (HALVING, True), (None, False)])
+def test_a_compiled_step_is_not_recompiled_for_overrides_or_saves(daemon, monkeypatch, chain, private_names):
     torch.compiler.reset()
+    if not private_names:  # as another version of torch might be
+        monkeypatch.delattr("torch._dynamo.decorators.skip")
     rate, graphs = torch.tensor(1.0, dtype=torch.float64), []
     run = around(torch.optim.Adam([weight()], lr=rate, betas=(0.0, 0.0), eps=0), chain)
     parameter = run.optimizer.param_groups[0]["params"][0]
@@ -195,11 +197,15 @@ def test_a_compiled_step_is_not_recompiled_for_overrides_or_saves(daemon, chain)
     assert compiled
     for change in range(1, 21):
         run.send(daemon.control.set, change / 64)
-        assert update() == change / 64
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert update() == change / 64
         run.save()
     run.send(daemon.control.clear)
     assert update() == (0.5**23 if chain else 1)
     assert len(graphs) == compiled
+    traced = [code() for code in torch._dynamo.convert_frame.input_codes.seen]
+    ours = [code.co_name for code in traced if code and "lrd_client" in code.co_filename]
+    assert [name for name in ours if "record_loss" not in name] == []
     assert run.optimizer.param_groups[0]["lr"] is rate
 
 
