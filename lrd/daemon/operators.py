@@ -1,5 +1,6 @@
 """Answering operators' requests, at once or when the trainer has spoken."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -54,7 +55,7 @@ class Operators:
 
     @property
     def next_deadline(self) -> float:
-        return min((wait.until for wait in self._waits), default=float("inf"))
+        return min(wait.until for wait in self._waits) if self._waits else math.inf
 
     def handle(self, request: Request, key: str | None, answer: Answer) -> None:
         """`key` names a remote client's key. Raises `Refused`, or sees to it that `answer` is called once."""

@@ -76,9 +76,9 @@ class Transport:
         for _ in range(_BATCH):
             try:
                 if source is self._local:
-                    yield _unwrap(False, source.recv_multipart(zmq.DONTWAIT))
+                    yield _unwrap(False, _frames(source))
                 elif source is self._remote:
-                    yield self._from_remote(source.recv_multipart(zmq.DONTWAIT, copy=False))
+                    yield self._from_remote(_frames(source))
                 elif self._gate is not None:
                     self._gate.attend(source)
             except zmq.Again:
@@ -151,13 +151,24 @@ class Transport:
     def _from_remote(self, frames: list[zmq.Frame]) -> Message:
         assert self._gate is not None
         given = self._gate.pass_of(frames[-1])
-        peer, body, _, _ = _unwrap(True, [frame.bytes for frame in frames])
+        peer, body, _, _ = _unwrap(True, frames)
         if allowed := self._gate.honours(given):
             peer.gate_pass = given
         return Message(peer, body, given.partition(" ")[0], revoked=not allowed)
 
 
-def _unwrap(remote: bool, frames: list[bytes]) -> Message:
+def _frames(source: zmq.Socket[bytes]) -> list[zmq.Frame]:
+    """`recv_multipart`, less its slow look-up of a socket option after each frame."""
+    frames = [source.recv(zmq.DONTWAIT, copy=False)]
+    while frames[-1].more:
+        frames.append(source.recv(zmq.DONTWAIT, copy=False))
+    return frames
+
+
+def _unwrap(remote: bool, parts: list[zmq.Frame]) -> Message:
     """A DEALER sends [body]; a REQ puts an empty frame, and perhaps a request number, in front."""
+    if len(parts) == 2:
+        return Message(Peer(remote, (parts[0].bytes,)), parts[1].bytes)
+    frames = [part.bytes for part in parts]
     start = next((index + 1 for index, frame in enumerate(frames[:-1][:3]) if not frame), 1)
     return Message(Peer(remote, tuple(frames[:start])), frames[-1] if len(frames) == start + 1 else None)
