@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lrd_client._optimizer import uncompiled
+
 
 @dataclass(frozen=True)
 class GradientRule:
@@ -23,7 +25,7 @@ class GradientRule:
     exempt_group: int | None
 
     def install(self, optimizer: Optimizer) -> None:
-        optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step))  # type: ignore[no-untyped-call]
+        optimizer.register_step_pre_hook(uncompiled(self._before_step))
         this = weakref.ref(optimizer)
 
         # torch leaves hooks out of a pickle or a deep copy, so a copy would train unclipped.

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from lrd._errors import Refused
 from lrd._text import number, quoted
-from lrd_client._optimizer import hookable, is_fake_step, step_depth, stepping_part
+from lrd_client._optimizer import hookable, is_fake_step, step_depth, stepping_part, uncompiled
 from lrd_client._snapshot import Snapshot, check_restorable, overwrite
 
 _FORMAT = 1
@@ -165,7 +165,7 @@ class EMA:
             if ema is not None and step_depth(stepped) <= 1 and not is_fake_step():
                 ema._fold()
 
-        handle = optimizer.register_step_post_hook(torch.compiler.disable(after_step))  # type: ignore[no-untyped-call]
+        handle = optimizer.register_step_post_hook(uncompiled(after_step))
         weakref.finalize(self, handle.remove)
 
 

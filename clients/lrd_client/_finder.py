@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, SupportsFloat, TypeVar
 
-import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ from lrd_client._finder_rates import peaks, schedulers_of, set_peak, write_rates
 from lrd_client._hook import Hook, hook_of
 from lrd_client._keyframe_lr import KeyframeLR
 from lrd_client._log import log
-from lrd_client._optimizer import hookable
+from lrd_client._optimizer import hookable, uncompiled
 from lrd_client._snapshot import Snapshot, check_restorable, random_state_kept
 
 Batch = TypeVar("Batch")
@@ -152,7 +151,7 @@ def _sweep(
         where = "" if batch is _NO_BATCH else " on another rank"
         raise Refused(f"batches is empty{where}", "Pass a DataLoader, or a list of at least one batch.")
     with (
-        optimizer.register_step_pre_hook(torch.compiler.disable(before_step)),  # type: ignore[no-untyped-call]
+        optimizer.register_step_pre_hook(uncompiled(before_step)),
         progress_bar(curve, shown=ranks.rank == 0 and log.isEnabledFor(logging.INFO)) as advance,
     ):
         while True:

@@ -46,7 +46,7 @@ class Stepper:
     def __init__(self, stepped: Any, default_ratio: float | None) -> None:
         """`default_ratio` is for a group that is added with no rate, where the chain has its own peak."""
         self.paused = False
-        self._tripwire: object = None
+        self._tripwire: object = None  # never read, but a weak reference only calls back while it lives
         self._tripped = uncompiled(self._after_failed_step)
         self._optimizer = weakref.ref(stepped)
         self._default_ratio = default_ratio
