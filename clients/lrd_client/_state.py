@@ -116,4 +116,4 @@ def carry_through_pickle(
 
 
 def _is_ours(function: object) -> bool:
-    return getattr(function, "__module__", None) in ("lrd_client._hook", "lrd_client._stepper")
+    return (getattr(function, "__module__", None) or "").startswith("lrd_client.")

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 
 from lrd.chain import Chain, Cosine, Exponential, MultiStep, Plateau, Warmup
 from lrd_client import attach
-from support.trainer import Trainer, receive, weight
+from support.trainer import Trainer, measured_step, receive, weight
 from support.waiting import until
 
 CHAIN = Chain([Warmup(length=4), MultiStep(milestones=[9], gamma=0.5)])
@@ -411,3 +411,17 @@ def test_the_hooks_own_state_dict_is_plain_data(daemon):
     later = Trainer(chain=CHAIN)
     later.hook.load_state_dict(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True))
     assert (later.hook.step_count, later.update()) == (6, 0.05)
+
+
+class KeepsEverything(torch.optim.SGD):
+    def __getstate__(self):
+        return dict(self.__dict__)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
+def test_an_optimizer_that_pickles_its_whole_dict_leaves_the_hook_behind(clone):
+    optimizer = KeepsEverything([weight()], lr=0.1)
+    hook = attach(optimizer)
+    optimizer.step()
+    assert measured_step(clone(optimizer)) == [0.1]
+    assert hook.step_count == 1
