@@ -1,4 +1,4 @@
-"""Record a journal, a checkpoint and an export in today's formats: `python -m formats.record v2`, in tests/.
+"""Record what today's code stores and sends: `python -m formats.record v2`, in tests/.
 
 Run it when a format's version goes up. What was recorded before never changes.
 """
@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from formats import pickles, wire
 from lrd.chain import Chain, Cosine, MultiStep, Plateau, Warmup
 from support.daemon import Daemon, lrctl
 from support.trainer import Trainer
@@ -47,13 +48,33 @@ def record(daemon, folder):
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
+def record_pickles(daemon, folder):
+    run = Trainer()
+    run.update()
+    run.during(lambda: daemon.control.set(0.05, reason="spike"))
+    (folder := folder / "pickles").mkdir()
+    for name, data in (pickles.dumps(pickles.answers(daemon.control)) | pickles.training_objects()).items():
+        (folder / f"{name}.pickle").write_bytes(data)
+    run.hook.close()
+
+
+def record_wire(daemon, folder):
+    with wire.tapped() as messages:
+        rates = wire.converse(daemon.control)
+    messages[0][2]["process"] = {"machine": "elsewhere", "pid": 1, "birth": ""}
+    text = json.dumps({"rates": rates, "messages": messages})
+    (folder / "wire.json").write_text(text.replace(str(daemon.home), "HOME") + "\n")
+
+
 if __name__ == "__main__":
     (folder := Path(__file__).with_name(sys.argv[1])).mkdir()
-    with tempfile.TemporaryDirectory() as home:
-        os.environ["LRD_HOME"] = home
-        daemon = Daemon(Path(home), Path(home) / "log").start()
-        try:
-            record(daemon, folder)
-        finally:
-            daemon.stop()
-        shutil.copy(Path(home) / "journal.sqlite", folder)
+    for recorder in record, record_pickles, record_wire:
+        with tempfile.TemporaryDirectory() as home:
+            os.environ["LRD_HOME"] = home
+            daemon = Daemon(Path(home), Path(home) / "log").start()
+            try:
+                recorder(daemon, folder)
+            finally:
+                daemon.stop()
+            if recorder is record:
+                shutil.copy(Path(home) / "journal.sqlite", folder)
