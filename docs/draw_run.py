@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lrd.ctl._sandbox import sandbox
-from lrd.ctl._story import Story
+from lrd.ctl.display.story import Story
+from lrd.ctl.host.sandbox import sandbox
 
 if __name__ == "__main__":
     with sandbox() as box:

@@ -1,13 +1,16 @@
-"""Change the learning rate of a PyTorch run while it runs."""
+"""Change the learning rate of a PyTorch run while it runs.
+
+This package holds the daemon, `lrctl` and all that they share with a trainer. It never imports torch.
+"""
 
 from typing import TYPE_CHECKING
 
 from lrd._errors import LrdError, Refused, Unreachable
+from lrd._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lrd.control import Control
 
-__version__ = "0.1.0"
 __all__ = ["Control", "LrdError", "Refused", "Unreachable"]
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 import zmq
 
 from lrd import protocol
-from lrd._endpoint import Connection, Endpoint
 from lrd._errors import Refused, Unreachable, suggest
+from lrd._net.endpoint import ClientSocket, Endpoint
 from lrd._text import non_negative, number, plain, quoted
 from lrd.protocol import Reply
 
@@ -61,7 +61,7 @@ class Control:
         endpoint: str | None = None,
         key: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._connection: Connection | None = None
+        self._connection: ClientSocket | None = None
         self._context: zmq.Context[Any] | None = None
         self._pid = os.getpid()
         self._run = run or os.environ.get("LRD_RUN") or None
@@ -85,8 +85,8 @@ class Control:
     def follow(self, schedule: "str | os.PathLike[str] | Chain", **options: Unpack[_Timing]) -> Reply:
         """Use a whole schedule: a `Chain`, or a file that is read now."""
         from lrd.chain import Chain
-        from lrd.chain._data import to_data
-        from lrd.config._load import load_followed
+        from lrd.chain._door import to_data
+        from lrd.config._door import load_followed
 
         if isinstance(schedule, Chain):
             return self._change(protocol.Follow(schedule=to_data(schedule)), options)
@@ -230,7 +230,7 @@ class Control:
                 return self._connection.socket.send(data, zmq.DONTWAIT)
         self._disconnect()
         self._context = self._context or zmq.Context()
-        self._connection = Connection(self._context, self._endpoint, zmq.REQ)
+        self._connection = ClientSocket(self._context, self._endpoint, zmq.REQ)
         while self._wait_for(zmq.POLLOUT, give_up):
             with suppress(zmq.Again):
                 return self._connection.socket.send(data, zmq.DONTWAIT)

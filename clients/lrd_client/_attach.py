@@ -4,17 +4,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lrd._endpoint import Endpoint
 from lrd._errors import Refused
-from lrd._export import read_export
+from lrd._net.endpoint import Endpoint
+from lrd._positions import Units, count
+from lrd._records.export import read_export
 from lrd._text import non_negative, plain, quoted
 from lrd.chain import Chain
-from lrd.chain._positions import Units, count
 from lrd.config import load_chain
 from lrd.protocol import run_name
 from lrd_client._hook import Hook, hook_of
-from lrd_client._optimizer import hookable
-from lrd_client._setup import Setup
+from lrd_client._run.options import Options
+from lrd_client._torch.optimizers import hookable
 
 
 def attach(
@@ -63,7 +63,7 @@ def attach(
     earlier = hook_of(target)
     name = run if run is not None else (earlier._name if earlier else os.environ.get("LRD_RUN") or None)
     signal_file = signal_file or (chain.signal_file if chain else None)
-    setup = Setup(
+    options = Options(
         chain=chain,
         chain_file=chain_file,
         name=None if name is None else run_name(name),
@@ -77,7 +77,7 @@ def attach(
         replay=None if replay is None else read_export(Path(replay).expanduser()),
         endpoint=_endpoint(),
     )
-    return Hook(target, setup, process_group, earlier, hooked=not manual)
+    return Hook(target, options, process_group, earlier, hooked=not manual)
 
 
 def _steerable(optimizer: Any) -> Any:

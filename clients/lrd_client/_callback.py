@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from lrd._errors import Refused, suggest
-from lrd._export import read_export
+from lrd._positions import count
+from lrd._records.export import read_export
 from lrd._text import quoted
 from lrd.chain import Chain, Plateau
-from lrd.chain._positions import count
 from lrd.config import load_chain
 from lrd.protocol import run_name
 from lrd_client._attach import _positive, _signal_path, attach
 from lrd_client._hook import Hook
-from lrd_client._optimizer import hookable
+from lrd_client._torch.optimizers import hookable
 
 
 class Keywords(TypedDict, total=False):

@@ -16,26 +16,26 @@ from torch.compiler import is_dynamo_compiling
 
 from lrd._errors import Refused
 from lrd._text import quoted
-from lrd.chain._link import Progress
-from lrd_client import _resume, _state
-from lrd_client._join import CatchUp
-from lrd_client._link import Farewell
+from lrd.chain._door import Progress
+from lrd_client._daemon.connection import Farewell
 from lrd_client._log import log
-from lrd_client._optimizer import (
+from lrd_client._ranks.agreement import RankGroup
+from lrd_client._ranks.join import CatchUp
+from lrd_client._run import checkpoint, resume
+from lrd_client._run.checkpoint import SavedState
+from lrd_client._run.options import Options
+from lrd_client._run.session import Session
+from lrd_client._saved_hook import SavedHook
+from lrd_client._step.stepper import Stepper
+from lrd_client._torch.optimizers import (
     own_counter,
     register_first_post_hook,
     stepping_part,
     uncompiled,
     uncompiled_hook,
 )
-from lrd_client._ranks import Team
-from lrd_client._rates import checked_rates
-from lrd_client._readback import Readback, is_capturing
-from lrd_client._saved_hook import SavedHook
-from lrd_client._session import Session
-from lrd_client._setup import Setup
-from lrd_client._state import State
-from lrd_client._stepper import Stepper
+from lrd_client._torch.rates import checked_rates
+from lrd_client._torch.readback import Readback, is_capturing
 
 _open: dict[int, "Hook"] = {}  # by the id of the optimizer
 
@@ -48,24 +48,26 @@ class Hook:
     """Steers one optimizer. `attach` makes it. It closes itself at exit, or with its optimizer."""
 
     def __init__(
-        self, optimizer: Any, setup: Setup, process_group: Any, earlier: "Hook | None", *, hooked: bool
+        self, optimizer: Any, options: Options, process_group: Any, earlier: "Hook | None", *, hooked: bool
     ) -> None:
         self._optimizer = weakref.ref(optimizer)
         self._key = id(optimizer)
-        self._setup, self._team = setup, Team(process_group)
+        self._options, self._team = options, RankGroup(process_group)
         self._pid = os.getpid()
         self._hooked, self._closed = hooked, False
         self._losses = Readback[None]()
         stepped = stepping_part(optimizer)
-        self._stepper = stepper = Stepper(stepped, setup.default_ratio(optimizer))
+        self._stepper = stepper = Stepper(stepped, options.default_ratio(optimizer))
         self._framework: tuple[str, Callable[[], int]] | None = None
         self._undo: list[Callable[[], object]] = []
 
-        stored = optimizer.param_groups[0].get(_state.KEY)
-        saved = earlier._present() if earlier else _resume.read_saved(stored)
+        stored = optimizer.param_groups[0].get(checkpoint.KEY)
+        saved = earlier._present() if earlier else resume.read_saved(stored)
         loaded = bool(getattr(optimizer, "state", None))
-        state, parent = _resume.resume(setup, optimizer, _resume.fresh(setup, optimizer), saved, loaded)
-        setup.ground(state.base, list(state.ratios), Progress())  # refuse before an earlier hook is closed
+        state, parent = resume.resume(options, optimizer, resume.fresh(options, optimizer), saved, loaded)
+        options.baseline(
+            state.base, list(state.ratios), Progress()
+        )  # refuse before an earlier hook is closed
         if earlier is not None:
             earlier._let_go()
         self._begin(optimizer, state, parent, earlier._stepper.session if earlier else None)
@@ -77,8 +79,8 @@ class Hook:
                 optimizer.register_load_state_dict_post_hook(self._on_load),
             ]
             self._undo = [handle.remove for handle in handles]
-            self._undo.append(_state.carry_through_pickle(optimizer, self._stamp))
-            optimizer.param_groups[0][_state.KEY] = _state.ATTACHED
+            self._undo.append(checkpoint.carry_through_pickle(optimizer, self._stamp))
+            optimizer.param_groups[0][checkpoint.KEY] = checkpoint.ATTACHED
         _open[self._key] = self
         self._undo.append(weakref.finalize(optimizer, self._close_unasked).detach)
         # A forked multiprocessing worker runs no atexit handlers, only these.
@@ -100,9 +102,9 @@ class Hook:
         session, optimizer = self._stepper.session, self._optimizer()
         if session.last[2] or optimizer is None:
             return list(session.last[2])
-        ground = session.steering.ground
-        if ground.chained:
-            return ground.spread(ground.schedule.rate(self.step_count))
+        baseline = session.steering.baseline
+        if baseline.chained:
+            return baseline.spread(baseline.schedule.rate(self.step_count))
         return checked_rates(optimizer.param_groups)
 
     def record_loss(self, loss: SupportsFloat) -> None:
@@ -131,7 +133,7 @@ class Hook:
 
     def state_dict(self) -> dict[str, Any]:
         """The hook's state as plain data. `optimizer.state_dict()` holds it too, unless `manual=True`."""
-        state: dict[str, Any] = json.loads(_state.encode(self._present()))
+        state: dict[str, Any] = json.loads(checkpoint.encode(self._present()))
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -141,7 +143,7 @@ class Hook:
             text = json.dumps(dict(state))
         except (TypeError, ValueError) as error:
             raise Refused(f"this is not a hook's state ({error})", "Pass what state_dict() gave.") from None
-        self._load(self._optimizer(), _state.decode(text))
+        self._load(self._optimizer(), checkpoint.decode(text))
 
     def close(self) -> None:
         """Let go of the optimizer, and tell the daemon that the run has finished. Waits at most 0.2 s."""
@@ -212,7 +214,7 @@ class Hook:
 
     def _set_peak(self, lr: float) -> None:
         session = self._stepper.session
-        session.rebase(float(lr), session.steering.ground.ratios)
+        session.rebase(float(lr), session.steering.baseline.ratios)
         session.peak = 0.0
         self._stepper.start_over()
 
@@ -220,7 +222,7 @@ class Hook:
         """Have `lrctl status` show a framework's own step. A background thread calls `read_step`."""
         self._framework = self._stepper.session.framework = framework, read_step
 
-    def _present(self) -> State:
+    def _present(self) -> SavedState:
         optimizer = self._optimizer()
         if optimizer is None:
             return self._stepper.session.state(None)
@@ -233,23 +235,23 @@ class Hook:
         optimizer = self._optimizer()
         if groups and optimizer is not None and not self._stepper.paused:
             self._stepper.without_override(optimizer.param_groups, groups)
-            groups[0][_state.KEY] = _state.encode(self._present())
+            groups[0][checkpoint.KEY] = checkpoint.encode(self._present())
 
     def _on_save(self, optimizer: Any, state: dict[str, Any]) -> None:
         self._stamp(state["param_groups"])
 
     def _on_load(self, optimizer: Any) -> None:
-        text, optimizer.param_groups[0][_state.KEY] = (
-            optimizer.param_groups[0].get(_state.KEY),
-            _state.ATTACHED,
+        text, optimizer.param_groups[0][checkpoint.KEY] = (
+            optimizer.param_groups[0].get(checkpoint.KEY),
+            checkpoint.ATTACHED,
         )
         if not self._stepper.paused:
-            self._load(optimizer, _resume.read_saved(text))
+            self._load(optimizer, resume.read_saved(text))
 
-    def _load(self, optimizer: Any, saved: State | None) -> None:
+    def _load(self, optimizer: Any, saved: SavedState | None) -> None:
         session = self._stepper.session
         present = session.state(None)
-        state, parent = _resume.resume(self._setup, optimizer, present, saved, loaded=True)
+        state, parent = resume.resume(self._options, optimizer, present, saved, loaded=True)
         here = (present.lineage, present.step, present.head)
         if saved is not None and saved.lineage and here == (saved.lineage, state.step, saved.head):
             # Frameworks save and reload to move the state between devices. That is no resume.
@@ -259,8 +261,8 @@ class Hook:
         else:
             self._begin(optimizer, state, parent, session)
 
-    def _begin(self, optimizer: Any, state: State, parent: str | None, earlier: Session | None) -> None:
-        session = Session(self._setup, self._team, state, parent, self._stepper.alert)
+    def _begin(self, optimizer: Any, state: SavedState, parent: str | None, earlier: Session | None) -> None:
+        session = Session(self._options, self._team, state, parent, self._stepper.alert)
         session.framework = self._framework
         session.follow_on(earlier)
         self._stepper.begin(session, optimizer.param_groups)
@@ -292,7 +294,7 @@ class Hook:
             undo()
         groups = getattr(self._optimizer(), "param_groups", [])
         if self._hooked and groups:
-            groups[0][_state.KEY] = _state.encode(self._present())
+            groups[0][checkpoint.KEY] = checkpoint.encode(self._present())
         self._stepper.let_go(groups)
 
 

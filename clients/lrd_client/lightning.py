@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 import torch
 
 from lrd._errors import Refused
+from lrd._positions import count
 from lrd.chain import Chain
-from lrd.chain._positions import count
 from lrd_client._callback import BaseCallback, Keywords
 from lrd_client._hook import Hook
 

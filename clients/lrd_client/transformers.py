@@ -7,9 +7,9 @@ from typing import Any, Unpack
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lrd.chain import Chain
-from lrd_client import _state
 from lrd_client._callback import BaseCallback, Keywords, unsteerable
 from lrd_client._log import log
+from lrd_client._run import checkpoint
 
 try:
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments, optimization
@@ -61,7 +61,7 @@ class LrdCallback(BaseCallback, TrainerCallback):
         if self._hook is not None:
             self._hook._close("lost")  # it is still open only if the last `train` raised
             if state.global_step == 0:  # the Trainer starts its schedule again, on the same optimizer
-                optimizer.param_groups[0].pop(_state.KEY, None)
+                optimizer.param_groups[0].pop(checkpoint.KEY, None)
         if self._chain is not None:
             _take_over(args, optimizer)
         batches = len(loader) if has_length(loader) else 0

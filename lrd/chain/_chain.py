@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import force_setattr
 
 from lrd._errors import Refused
+from lrd._positions import Units, count
 from lrd._text import non_negative, quoted
 from lrd.chain._link import File, Link, Progress, Setting, Socket
-from lrd.chain._positions import Units, count
 from lrd.chain._schedule import Schedule
 
 _ONE_OF_A_KIND = ("file", "socket", "plateau")

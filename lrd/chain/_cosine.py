@@ -2,10 +2,10 @@
 
 import math
 
+from lrd._fields import share
+from lrd._positions import LAST_STEP, Position, check_span, count, position
 from lrd._text import non_negative
-from lrd.chain._fields import share
-from lrd.chain._link import Curve, Link, Setting, ends_at
-from lrd.chain._positions import LAST_STEP, Position, check_span, count, position
+from lrd.chain._link import Formula, Link, Setting, ends_at
 from lrd.chain._shapes import cosine_fall
 
 
@@ -30,7 +30,7 @@ class Cosine(Link, frozen=True, tag="cosine"):
         self._check(end=position, min_lr=non_negative, start=position, after_warmup=position)
         check_span(self.start, self.end)
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         lr, min_lr = setting.lr, self.min_lr
         start, end = setting.units.span(self.start, self.end)
         stop, length = end, end - start
@@ -43,7 +43,7 @@ class Cosine(Link, frozen=True, tag="cosine"):
                 return last
             return cosine_fall(lr, min_lr, (step - start) / length) if step > start else lr
 
-        return Curve(rate, peak=max(lr, min_lr), note=ends_at(stop), marks=(start, stop))
+        return Formula(rate, peak=max(lr, min_lr), note=ends_at(stop), marks=(start, stop))
 
 
 class CosineRestarts(Link, frozen=True, tag="cosine_restarts"):
@@ -68,7 +68,7 @@ class CosineRestarts(Link, frozen=True, tag="cosine_restarts"):
         self._check(period=position, growth=count, gamma=share, min_lr=non_negative)
         self._check(cycles=count, start=position)
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         lr, min_lr, gamma, growth = setting.lr, self.min_lr, self.gamma, self.growth
         start, period = setting.units.steps(self.start, "start"), setting.units.length(self.period, "period")
         cycles = self.cycles or math.inf
@@ -90,7 +90,7 @@ class CosineRestarts(Link, frozen=True, tag="cosine_restarts"):
 
         shown = min(self.cycles or 3, 8)
         reach = min(start + period * sum(growth**cycle for cycle in range(shown)), LAST_STEP)
-        return Curve(rate, peak=max(lr, min_lr), note=note, marks=(start,), reach=reach)
+        return Formula(rate, peak=max(lr, min_lr), note=note, marks=(start,), reach=reach)
 
 
 def _locate(step: int, period: int, growth: int) -> tuple[int, int, int]:

@@ -6,10 +6,10 @@ from typing import Any
 from msgspec.structs import asdict
 
 from lrd._errors import Refused
+from lrd._fields import at, check_keys, listed, one_of, table
 from lrd.chain._chain import Chain
 from lrd.chain._cosine import Cosine, CosineRestarts
 from lrd.chain._decays import Exponential, InverseSqrt, Polynomial
-from lrd.chain._fields import at, check_keys, listed, one_of, table
 from lrd.chain._functions import FUNCTION_KEY
 from lrd.chain._keyframes import Keyframes
 from lrd.chain._link import File, Link, Socket

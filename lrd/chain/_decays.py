@@ -2,10 +2,10 @@
 
 import math
 
+from lrd._fields import flag, share
+from lrd._positions import LAST_STEP, Position, check_span, position
 from lrd._text import non_negative
-from lrd.chain._fields import flag, share
-from lrd.chain._link import Curve, Link, Setting, ends_at
-from lrd.chain._positions import LAST_STEP, Position, check_span, position
+from lrd.chain._link import Formula, Link, Setting, ends_at
 
 
 class Polynomial(Link, frozen=True, tag="polynomial"):
@@ -28,7 +28,7 @@ class Polynomial(Link, frozen=True, tag="polynomial"):
         self._check(end=position, power=non_negative, min_lr=non_negative, start=position, stair=position)
         check_span(self.start, self.end)
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         lr, min_lr, power = setting.lr, self.min_lr, self.power
         start, end = setting.units.span(self.start, self.end)
         stair = setting.units.length(self.stair, "stair")
@@ -39,7 +39,7 @@ class Polynomial(Link, frozen=True, tag="polynomial"):
             done = (step - start) // stair * stair
             return min_lr + (lr - min_lr) * math.pow(1 - done / (end - start), power) if done > 0 else lr
 
-        return Curve(rate, peak=max(lr, min_lr), note=ends_at(end), marks=(start, end))
+        return Formula(rate, peak=max(lr, min_lr), note=ends_at(end), marks=(start, end))
 
 
 class Exponential(Link, frozen=True, tag="exponential"):
@@ -59,7 +59,7 @@ class Exponential(Link, frozen=True, tag="exponential"):
     def __post_init__(self) -> None:
         self._check(gamma=share, min_lr=non_negative, every=position, staircase=flag, start=position)
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         lr, min_lr, gamma, staircase = setting.lr, self.min_lr, self.gamma, self.staircase
         start, every = setting.units.steps(self.start, "start"), setting.units.length(self.every, "every")
 
@@ -79,7 +79,7 @@ class Exponential(Link, frozen=True, tag="exponential"):
         lowest = min_lr / lr if 0 < min_lr < lr else 0.01
         periods = math.log(max(lowest, 1e-30)) / math.log(gamma) if 0 < gamma < 1 else 1
         reach = min(start + math.ceil(periods) * every, LAST_STEP)
-        return Curve(rate, peak=max(lr, min_lr), note=note, marks=(start,), reach=reach)
+        return Formula(rate, peak=max(lr, min_lr), note=note, marks=(start,), reach=reach)
 
 
 class InverseSqrt(Link, frozen=True, tag="inverse_sqrt"):
@@ -99,7 +99,7 @@ class InverseSqrt(Link, frozen=True, tag="inverse_sqrt"):
     def __post_init__(self) -> None:
         self._check(start=position, timescale=position, min_lr=non_negative)
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         lr, min_lr, start = setting.lr, self.min_lr, setting.units.steps(self.start, "start")
         timescale = start or 10_000
         if self.timescale is not None:
@@ -109,4 +109,4 @@ class InverseSqrt(Link, frozen=True, tag="inverse_sqrt"):
             decayed = lr * math.sqrt(timescale / (timescale + step - start)) if step > start else lr
             return decayed if decayed > min_lr else min_lr
 
-        return Curve(rate, peak=max(lr, min_lr), marks=(start,), reach=start + 15 * timescale)
+        return Formula(rate, peak=max(lr, min_lr), marks=(start,), reach=start + 15 * timescale)

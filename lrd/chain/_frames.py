@@ -6,10 +6,10 @@ from decimal import Decimal
 from typing import Any, TypeAlias
 
 from lrd._errors import Refused
+from lrd._fields import at, check_keys, listed, one_of, positive
+from lrd._positions import LAST_STEP, check_order, position
 from lrd._text import non_negative, quoted
-from lrd.chain._fields import at, check_keys, listed, one_of, positive
 from lrd.chain._functions import FUNCTION_KEY, checked_function
-from lrd.chain._positions import LAST_STEP, check_order, position
 
 Spot: TypeAlias = int | float | str  # a number, "end", or a position with a unit
 Frame: TypeAlias = tuple[Spot, float]

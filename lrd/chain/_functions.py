@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lrd._errors import Refused
+from lrd._fields import HUGE_RATE
 from lrd._text import quoted
-from lrd.chain._fields import HUGE_RATE
 
 FUNCTION_KEY = "python_function"  # in plain data, {FUNCTION_KEY: name} marks where a function stood
 

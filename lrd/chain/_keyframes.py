@@ -7,11 +7,11 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 from lrd._errors import Refused
-from lrd.chain._fields import one_of
+from lrd._fields import one_of
+from lrd._positions import Units, check_order
 from lrd.chain._frames import Spot, Transition, read_frames, seconds, steps
 from lrd.chain._functions import Guard, Recurrence, reads_first_argument
-from lrd.chain._link import Curve, Link, Progress, Setting
-from lrd.chain._positions import Units, check_order
+from lrd.chain._link import Formula, Link, Progress, Setting
 from lrd.chain._shapes import half_cosine
 
 
@@ -43,13 +43,13 @@ class Keyframes(Link, frozen=True, tag="keyframes"):
     def _reads_lr(self) -> bool:
         return False
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         track = Track(self, setting.units)
         peak, marks, progress = max(track.rates), track.marks(), setting.progress
         if self.units == "time":
             rate = track.by_time(progress)
-            return Curve(rate, peak, note=lambda step: track.time_note(progress), timed=True, marks=marks)
-        return Curve(track.by_step(), peak, note=lambda step: track.step_note(marks, step), marks=marks)
+            return Formula(rate, peak, note=lambda step: track.time_note(progress), timed=True, marks=marks)
+        return Formula(track.by_step(), peak, note=lambda step: track.step_note(marks, step), marks=marks)
 
 
 def _has_unit(entry: object) -> bool:

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import msgspec
 
-from lrd.chain._positions import Units
+from lrd._positions import Units
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class Setting(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Curve:
+class Formula:
     """A bound link that answers while step < `until`."""
 
     rate: Callable[[int], float]
@@ -56,7 +56,7 @@ class Link(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
 
-    def _bind(self, setting: Setting) -> Curve | Modifier | None:
+    def _bind(self, setting: Setting) -> Formula | Modifier | None:
         """Resolve units and return the link's rule. A live link has none: its overrides come later."""
         raise NotImplementedError
 

@@ -4,10 +4,10 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from lrd._errors import Refused
+from lrd._fields import check_length, list_of
+from lrd._positions import Position, check_order, position
 from lrd._text import non_negative
-from lrd.chain._fields import check_length, list_of
-from lrd.chain._link import Curve, Link, Setting
-from lrd.chain._positions import Position, check_order, position
+from lrd.chain._link import Formula, Link, Setting
 
 
 class Constant(Link, frozen=True, tag="constant"):
@@ -29,10 +29,10 @@ class Constant(Link, frozen=True, tag="constant"):
     def _reads_lr(self) -> bool:
         return self.lr is None
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         base = setting.lr if self.lr is None else self.lr
         rate = base if self.factor is None else base * self.factor
-        return Curve(rate=lambda step: rate, peak=rate)
+        return Formula(rate=lambda step: rate, peak=rate)
 
 
 class MultiStep(Link, frozen=True, tag="multistep"):
@@ -65,7 +65,7 @@ class MultiStep(Link, frozen=True, tag="multistep"):
     def _reads_lr(self) -> bool:
         return self.values is None
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         steps = [setting.units.steps(milestone, "a milestone") for milestone in self.milestones]
         if steps != sorted(steps):
             check_order(steps, "milestones, in steps,")
@@ -78,7 +78,7 @@ class MultiStep(Link, frozen=True, tag="multistep"):
                     return f"next {'rise' if after > rates[passed] else 'drop'} at step {steps[index]:,}"
             return "no drop left"
 
-        return Curve(lambda step: rates[bisect_right(steps, step)], peak=max(rates), note=note, marks=steps)
+        return Formula(lambda step: rates[bisect_right(steps, step)], peak=max(rates), note=note, marks=steps)
 
     def _rates(self, lr: float) -> Sequence[float]:
         if self.values is not None:

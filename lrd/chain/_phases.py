@@ -4,10 +4,10 @@ import math
 from typing import Literal
 
 from lrd._errors import Refused
+from lrd._fields import flag, one_of, positive, share
+from lrd._positions import Position, position
 from lrd._text import non_negative
-from lrd.chain._fields import flag, one_of, positive, share
-from lrd.chain._link import Curve, Link, Setting, ends_at
-from lrd.chain._positions import Position, position
+from lrd.chain._link import Formula, Link, Setting, ends_at
 from lrd.chain._shapes import SHAPES
 
 
@@ -31,7 +31,7 @@ class WarmupStableDecay(Link, frozen=True, tag="wsd"):
     def __post_init__(self) -> None:
         self._check(warmup=position, decay=position, end=position, shape=one_of(*SHAPES), min_lr=non_negative)
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         lr, min_lr, shape = setting.lr, self.min_lr, SHAPES[self.shape]
         warmup, decay = setting.units.steps(self.warmup, "warmup"), setting.units.steps(self.decay, "decay")
         end = setting.units.length(self.end, "end")
@@ -52,7 +52,7 @@ class WarmupStableDecay(Link, frozen=True, tag="wsd"):
                 return f"stable from step {warmup:,}"
             return f"decays from step {fall:,}" if step < fall else ends_at(end)(step)
 
-        return Curve(rate, peak=max(lr, min_lr), note=note, marks=(warmup, fall, end))
+        return Formula(rate, peak=max(lr, min_lr), note=note, marks=(warmup, fall, end))
 
 
 class OneCycle(Link, frozen=True, tag="onecycle"):
@@ -78,7 +78,7 @@ class OneCycle(Link, frozen=True, tag="onecycle"):
         self._check(end=position, pct_start=share, div_factor=positive, final_div_factor=positive)
         self._check(shape=one_of("cosine", "linear"), three_phase=flag)
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         lr, shape, steps = setting.lr, SHAPES[self.shape], setting.units.length(self.end, "end")
         first = lr / self.div_factor
         final, top, last = first / self.final_div_factor, self.pct_start * steps - 1, steps - 1
@@ -98,4 +98,4 @@ class OneCycle(Link, frozen=True, tag="onecycle"):
             return f"peaks at step {math.ceil(top):,}" if step < top else ends_at(last)(step)
 
         marks = sorted(min(max(math.ceil(corner), 0), last) for corner, _ in corners)
-        return Curve(rate, peak=max(lr, first, final), note=note, marks=marks)
+        return Formula(rate, peak=max(lr, first, final), note=note, marks=marks)

@@ -6,10 +6,10 @@ from typing import ClassVar, Literal
 import msgspec
 
 from lrd._errors import Refused
+from lrd._fields import one_of, whole
+from lrd._positions import Position, position
 from lrd._text import non_negative
-from lrd.chain._fields import one_of, whole
 from lrd.chain._link import Link, Modifier, Setting
-from lrd.chain._positions import Position, position
 
 
 class Counters(msgspec.Struct, frozen=True):

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from lrd._errors import Refused
-from lrd.chain._fields import HUGE_RATE
-from lrd.chain._link import Curve, Link, Modifier, Setting
+from lrd._fields import HUGE_RATE
+from lrd.chain._link import Formula, Link, Modifier, Setting
 from lrd.chain._plateau import Counters, Plateau
 
 
@@ -16,7 +16,7 @@ class Schedule:
         self.links = tuple(links)
         self.lr, self.units, self.progress = setting
         self.rules = tuple(_bind(link, setting) for link in links)
-        curves = [rule for rule in self.rules if isinstance(rule, Curve)]
+        curves = [rule for rule in self.rules if isinstance(rule, Formula)]
         always_answers = any(curve.until == math.inf for curve in curves)
         self.peak = max([curve.peak for curve in curves] + ([] if always_answers else [self.lr]))
         self.timed = any(curve.timed for curve in curves)
@@ -40,7 +40,7 @@ class Schedule:
         for link, rule in zip(self.links, self.rules, strict=True):
             if isinstance(rule, Modifier) and self.progress.cut != 1:
                 return link.kind
-            if isinstance(rule, Curve) and step < rule.until:
+            if isinstance(rule, Formula) and step < rule.until:
                 return link.kind
         return "optimizer"
 
@@ -48,7 +48,7 @@ class Schedule:
         """A sentence for each link that those above it leave no step to decide."""
         covered, sentences = 0.0, []
         for link, rule in zip(self.links, self.rules, strict=True):
-            if isinstance(rule, Curve):
+            if isinstance(rule, Formula):
                 if 0 < rule.until <= covered:
                     sentences.append(
                         f"The {link.kind} link never decides: the links above it always answer first."
@@ -64,10 +64,10 @@ class Schedule:
         return counters
 
 
-def _bind(link: Link, setting: Setting) -> Curve | Modifier | None:
+def _bind(link: Link, setting: Setting) -> Formula | Modifier | None:
     try:
         rule = link._bind(setting)
-        if isinstance(rule, Curve) and not rule.peak < HUGE_RATE:
+        if isinstance(rule, Formula) and not rule.peak < HUGE_RATE:
             raise OverflowError
     except OverflowError:
         raise Refused(f"the {link.kind} link: its rate overflows", "Check its factors and rates.") from None

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from msgspec.structs import force_setattr
 
 from lrd._errors import Refused
+from lrd._fields import at, check_keys, flag, list_of, listed, one_of, positive, share, table, whole
+from lrd._positions import count
 from lrd._text import non_negative, number
-from lrd.chain._fields import at, check_keys, flag, list_of, listed, one_of, positive, share, table, whole
 from lrd.chain._functions import checked_function
-from lrd.chain._link import Curve, Link, Setting
+from lrd.chain._link import Formula, Link, Setting
 from lrd.chain._plateau import Plateau
-from lrd.chain._positions import count
 from lrd.chain._torch_classes import CLASSES, PARAMETERS
 
 _PLATEAU = "ReduceLROnPlateau"
@@ -125,15 +125,15 @@ class Torch(Link, frozen=True, tag="torch"):
     def _reads_lr(self) -> bool:
         return "max_lr" not in self.kwargs
 
-    def _curve(self, lr: float) -> Curve:
+    def _curve(self, lr: float) -> Formula:
         return CLASSES[self.name](lr, **self.kwargs)
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         curve = self._curve(setting.lr)
         size, rate = 1 if self.interval == "step" else setting.units.steps("1ep", "its interval"), curve.rate
         cycles_momentum = "max_lr" in self.kwargs and "cycle_momentum" not in self.kwargs
         label = f"{self.name} by {self.interval}" + (", momentum not cycled" if cycles_momentum else "")
-        return Curve(
+        return Formula(
             rate if size == 1 else lambda step: rate(step // size),
             curve.peak,
             note=lambda step: curve.note(step // size) or label,

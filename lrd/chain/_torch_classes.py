@@ -12,14 +12,14 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from lrd._errors import Refused
+from lrd._fields import HUGE_RATE, check_length
+from lrd._positions import Units, check_order, count
 from lrd.chain._cosine import CosineRestarts
 from lrd.chain._decays import Exponential, Polynomial
-from lrd.chain._fields import HUGE_RATE, check_length
 from lrd.chain._functions import Guard, Recurrence, try_call
-from lrd.chain._link import Curve, Progress, Setting
+from lrd.chain._link import Formula, Progress, Setting
 from lrd.chain._multistep import MultiStep
 from lrd.chain._phases import OneCycle
-from lrd.chain._positions import Units, check_order, count
 from lrd.chain._shapes import cosine_fall
 
 _MOST_CHAINED = 16
@@ -35,15 +35,15 @@ class Member(Protocol):
     @property
     def kwargs(self) -> Mapping[str, Any]: ...
 
-    def _curve(self, lr: float) -> Curve: ...
+    def _curve(self, lr: float) -> Formula: ...
 
 
-def _like(link: CosineRestarts | Exponential | MultiStep | OneCycle | Polynomial, lr: float) -> Curve:
+def _like(link: CosineRestarts | Exponential | MultiStep | OneCycle | Polynomial, lr: float) -> Formula:
     # A link's note speaks of steps, which these curves may not count in.
     return replace(link._bind(Setting(lr, Units(), Progress())), note=lambda step: "")
 
 
-def LambdaLR(lr: float, lr_lambda: Callable[[int], float]) -> Curve:
+def LambdaLR(lr: float, lr_lambda: Callable[[int], float]) -> Formula:
     guard = Guard("lr_lambda")
     last_good = 0.0  # after a resume none is known, and standing still does the least harm
     if fault := try_call(lr_lambda, 0)[1]:
@@ -54,51 +54,53 @@ def LambdaLR(lr: float, lr_lambda: Callable[[int], float]) -> Curve:
         last_good = guard.call(lr_lambda, k, fallback=last_good)
         return lr * last_good
 
-    return Curve(rate, peak=lr, note=lambda step: guard.problem)
+    return Formula(rate, peak=lr, note=lambda step: guard.problem)
 
 
-def MultiplicativeLR(lr: float, lr_lambda: Callable[[int], float]) -> Curve:
+def MultiplicativeLR(lr: float, lr_lambda: Callable[[int], float]) -> Formula:
     guard = Guard("lr_lambda")
     product = Recurrence(0, lr, lambda k, last: min(last * guard.call(lr_lambda, k, fallback=1.0), HUGE_RATE))
-    return Curve(product.at, peak=lr, note=lambda step: guard.problem)
+    return Formula(product.at, peak=lr, note=lambda step: guard.problem)
 
 
-def StepLR(lr: float, step_size: int, gamma: float = 0.1) -> Curve:
+def StepLR(lr: float, step_size: int, gamma: float = 0.1) -> Formula:
     return _like(Exponential(gamma, every=step_size, staircase=True), lr)
 
 
-def MultiStepLR(lr: float, milestones: Sequence[int], gamma: float = 0.1) -> Curve:
+def MultiStepLR(lr: float, milestones: Sequence[int], gamma: float = 0.1) -> Formula:
     return _like(MultiStep(milestones, gamma), lr)
 
 
-def ConstantLR(lr: float, factor: float = 1 / 3, total_iters: int = 5) -> Curve:
+def ConstantLR(lr: float, factor: float = 1 / 3, total_iters: int = 5) -> Formula:
     return _like(MultiStep([total_iters], values=[lr * factor, lr]), lr)
 
 
-def LinearLR(lr: float, start_factor: float = 1 / 3, end_factor: float = 1.0, total_iters: int = 5) -> Curve:
+def LinearLR(
+    lr: float, start_factor: float = 1 / 3, end_factor: float = 1.0, total_iters: int = 5
+) -> Formula:
     first, last = lr * start_factor, lr * end_factor
-    return Curve(
+    return Formula(
         lambda k: first + (last - first) * (k / total_iters) if k < total_iters else last,
         peak=max(first, last),
         marks=(total_iters,),
     )
 
 
-def ExponentialLR(lr: float, gamma: float) -> Curve:
+def ExponentialLR(lr: float, gamma: float) -> Formula:
     return _like(Exponential(gamma), lr)
 
 
-def PolynomialLR(lr: float, total_iters: int = 5, power: float = 1.0) -> Curve:
+def PolynomialLR(lr: float, total_iters: int = 5, power: float = 1.0) -> Formula:
     return _like(Polynomial(total_iters, power, min_lr=0.0 if power else lr), lr)
 
 
-def CosineAnnealingLR(lr: float, T_max: int, eta_min: float = 0.0) -> Curve:
-    return Curve(
+def CosineAnnealingLR(lr: float, T_max: int, eta_min: float = 0.0) -> Formula:
+    return Formula(
         lambda k: cosine_fall(lr, eta_min, k % (2 * T_max) / T_max), peak=max(lr, eta_min), marks=(T_max,)
     )
 
 
-def CosineAnnealingWarmRestarts(lr: float, T_0: int, T_mult: int = 1, eta_min: float = 0.0) -> Curve:
+def CosineAnnealingWarmRestarts(lr: float, T_0: int, T_mult: int = 1, eta_min: float = 0.0) -> Formula:
     return _like(CosineRestarts(T_0, T_mult, min_lr=eta_min), lr)
 
 
@@ -115,7 +117,7 @@ def CyclicLR(
     cycle_momentum: bool = False,
     base_momentum: float = 0.8,
     max_momentum: float = 0.9,
-) -> Curve:
+) -> Formula:
     up, down = step_size_up, step_size_up if step_size_down is None else step_size_down
     guard = Guard("scale_fn")
     if gamma > 1:
@@ -130,7 +132,7 @@ def CyclicLR(
             height *= 0.5**cycle if mode == "triangular2" else gamma**k
         return max(base_lr + (max_lr - base_lr) * height, 0.0)
 
-    return Curve(rate, peak=max(base_lr, max_lr), note=lambda step: guard.problem, reach=3 * (up + down))
+    return Formula(rate, peak=max(base_lr, max_lr), note=lambda step: guard.problem, reach=3 * (up + down))
 
 
 def OneCycleLR(
@@ -147,7 +149,7 @@ def OneCycleLR(
     div_factor: float = 25.0,
     final_div_factor: float = 1e4,
     three_phase: bool = False,
-) -> Curve:
+) -> Formula:
     if total_steps is None:
         if epochs is None or steps_per_epoch is None:
             raise Refused("its length is missing", "Give total_steps, or epochs and steps_per_epoch.")
@@ -163,7 +165,7 @@ def OneCycleLR(
     return _like(link, max_lr)
 
 
-def SequentialLR(lr: float, schedulers: Sequence[Member], milestones: Sequence[int]) -> Curve:
+def SequentialLR(lr: float, schedulers: Sequence[Member], milestones: Sequence[int]) -> Formula:
     check_length(milestones, "milestones", len(schedulers) - 1, "Give one between each two schedulers.")
     check_order(milestones, "milestones")
     if any(member.name == "MultiplicativeLR" for member in schedulers[1:]):
@@ -175,7 +177,7 @@ def SequentialLR(lr: float, schedulers: Sequence[Member], milestones: Sequence[i
         index = bisect_right(milestones, k)
         return curves[index].rate(k - starts[index])
 
-    return Curve(
+    return Formula(
         rate,
         peak=max(curve.peak for curve in curves),
         note=lambda k: curves[bisect_right(milestones, k)].note(k),
@@ -198,14 +200,14 @@ def _bases(lr: float, schedulers: Sequence[Member]) -> list[float]:
     return bases
 
 
-def ChainedScheduler(lr: float, schedulers: Sequence[Member]) -> Curve:
+def ChainedScheduler(lr: float, schedulers: Sequence[Member]) -> Formula:
     if len(schedulers) > _MOST_CHAINED:
         raise Refused(f"it chains more than {_MOST_CHAINED} schedulers", "Merge some of them.")
     curves = [_factor(member) for member in schedulers]
     factors = [curve.rate for curve in curves]
     if math.prod(max(curve.peak, 1) for curve in curves) >= HUGE_RATE:
         raise OverflowError
-    return Curve(
+    return Formula(
         lambda k: lr * math.prod([factor(k) for factor in factors]),
         peak=lr * math.prod(curve.peak for curve in curves),
         marks=sorted(mark for curve in curves for mark in curve.marks),
@@ -213,7 +215,7 @@ def ChainedScheduler(lr: float, schedulers: Sequence[Member]) -> Curve:
     )
 
 
-def _factor(member: Member) -> Curve:
+def _factor(member: Member) -> Formula:
     """Chaining multiplies, but only for classes that do nothing else to the rate."""
     curve = member._curve(1.0)
     if member.name == "CosineAnnealingLR" and not curve.rate(end := curve.marks[0]):
@@ -226,7 +228,7 @@ def _factor(member: Member) -> Curve:
     )
 
 
-CLASSES: dict[str, Callable[..., Curve]] = {
+CLASSES: dict[str, Callable[..., Formula]] = {
     form.__name__: form
     for form in (
         ChainedScheduler,

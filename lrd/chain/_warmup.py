@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import ClassVar, Literal
 
 from lrd._errors import Refused
+from lrd._fields import one_of, positive, whole
+from lrd._positions import Position, position
 from lrd._text import non_negative
-from lrd.chain._fields import one_of, positive, whole
-from lrd.chain._link import Curve, Link, Setting, ends_at
-from lrd.chain._positions import Position, position
+from lrd.chain._link import Formula, Link, Setting, ends_at
 from lrd.chain._shapes import half_cosine
 
 _BURN_IN_POWER = 4.0
@@ -48,12 +48,12 @@ class Warmup(Link, frozen=True, tag="warmup"):
     def _reads_lr(self) -> bool:
         return self.shape != "flat" or self.start_lr is None
 
-    def _bind(self, setting: Setting) -> Curve:
+    def _bind(self, setting: Setting) -> Formula:
         length = setting.units.steps(self.length, "length")
         first = setting.lr * (self.start_factor or 0.0) if self.start_lr is None else self.start_lr
         last = first if self.shape == "flat" else setting.lr * self.end_factor
         rate = self._rule(first, last, length) if length else lambda step: last
-        return Curve(rate, peak=max(first, last), until=length, note=ends_at(length), marks=(length,))
+        return Formula(rate, peak=max(first, last), until=length, note=ends_at(length), marks=(length,))
 
     def _rule(self, first: float, last: float, length: int) -> Callable[[int], float]:
         rise, offset, power = last - first, self.offset, self.power or _BURN_IN_POWER

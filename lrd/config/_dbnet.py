@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lrd._errors import Refused
+from lrd._fields import at, check_keys, list_of, listed, one_of, table, whole
+from lrd._positions import check_order
 from lrd._text import non_negative, quoted
 from lrd.chain import Chain, Constant, File, Link, MultiStep, Polynomial, Torch, Warmup
-from lrd.chain._fields import at, check_keys, list_of, listed, one_of, table, whole
-from lrd.chain._positions import check_order
-from lrd.config._source import Source
+from lrd.config._source import ScheduleFile
 from lrd.config._values import dig
 
 _REQUIRED = object()
@@ -25,7 +25,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _class_name = one_of(*_DEFAULTS)
 
 
-def read(document: dict[str, Any]) -> Source | None:
+def read(document: dict[str, Any]) -> ScheduleFile | None:
     if not (found := _find(document)):
         return None
     place, owner = found
@@ -33,7 +33,7 @@ def read(document: dict[str, Any]) -> Source | None:
     parts.add(owner["learning_rate"], f"{place}learning_rate")
     with at(f"{place}learning_rate"):
         chain = Chain(parts.links, lr=parts.lr, signal_file=parts.signal_file)
-    return Source(chain, "DBNet", owner.get("optimizer"), dig(owner, "optimizer_args", "lr"))
+    return ScheduleFile(chain, "DBNet", owner.get("optimizer"), dig(owner, "optimizer_args", "lr"))
 
 
 def _find(document: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:

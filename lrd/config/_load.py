@@ -6,13 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from lrd._errors import Refused
+from lrd._fields import at, check_keys
 from lrd._text import plain
 from lrd.chain import Chain
-from lrd.chain._data import SETTINGS, from_data
-from lrd.chain._fields import at, check_keys
+from lrd.chain._door import SETTINGS, from_data
 from lrd.config import _dbnet, _molcraft, _paddle
 from lrd.config._document import read_document
-from lrd.config._source import Source
+from lrd.config._source import ScheduleFile
 from lrd.config._values import MAX_BYTES, dig
 
 _OWN_KEYS = (*SETTINGS, "chain", "optimizer")
@@ -38,7 +38,7 @@ def load_followed(path: str | os.PathLike[str]) -> Chain:
         return replace(source.chain, lr=source.optimizer_lr) if usable else source.chain
 
 
-def load_source(path: str | os.PathLike[str]) -> Source:
+def load_source(path: str | os.PathLike[str]) -> ScheduleFile:
     document = read_document(path)
     with at(plain(os.fspath(path))):
         if "chain" in document:
@@ -59,9 +59,9 @@ def load_source(path: str | os.PathLike[str]) -> Source:
         raise Refused("it holds no schedule", _FORMATS)
 
 
-def _read_own(document: dict[str, Any]) -> Source:
+def _read_own(document: dict[str, Any]) -> ScheduleFile:
     check_keys(document, _OWN_KEYS)
     chain = from_data(
         {key: value for key, value in document.items() if key != "optimizer"}, most_values=MAX_BYTES
     )
-    return Source(chain, "lrd", document.get("optimizer"), dig(document, "optimizer", "lr"))
+    return ScheduleFile(chain, "lrd", document.get("optimizer"), dig(document, "optimizer", "lr"))

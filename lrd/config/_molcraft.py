@@ -3,11 +3,11 @@
 from typing import Any
 
 from lrd._errors import Refused
+from lrd._fields import at, check_keys, one_of, share, table, whole
+from lrd._positions import count
 from lrd._text import non_negative, plain
 from lrd.chain import Chain, Constant, Cosine, Exponential, Link, Plateau, Warmup
-from lrd.chain._fields import at, check_keys, one_of, share, table, whole
-from lrd.chain._positions import count
-from lrd.config._source import Source
+from lrd.config._source import ScheduleFile
 from lrd.config._values import Tagged, dig
 
 _NEEDS = {
@@ -21,7 +21,7 @@ _NEEDS = {
 _KEYS = ("type", *dict.fromkeys(key for keys in _NEEDS.values() for key in keys))
 
 
-def read(document: dict[str, Any]) -> Source | None:
+def read(document: dict[str, Any]) -> ScheduleFile | None:
     if (found := dig(document, "train", "scheduler")) is None:
         return None
     section = table(found, "train.scheduler")
@@ -32,7 +32,7 @@ def read(document: dict[str, Any]) -> Source | None:
         links = _links(kind, {key: _filled(section, key) for key in _NEEDS[kind]})
     lr = dig(document, "train", "optimizer", "lr")
     peak = None if lr is None or _is_placeholder(lr) else non_negative(lr, "train.optimizer.lr")
-    return Source(Chain(links, lr=peak), "MolCRAFT", dig(document, "train", "optimizer"))
+    return ScheduleFile(Chain(links, lr=peak), "MolCRAFT", dig(document, "train", "optimizer"))
 
 
 def _is_placeholder(value: object) -> bool:

@@ -3,9 +3,7 @@
 from typing import Any
 
 from lrd._errors import Refused
-from lrd._text import non_negative, quoted
-from lrd.chain import Chain, Cosine, Link, MultiStep, Warmup
-from lrd.chain._fields import (
+from lrd._fields import (
     at,
     check_keys,
     check_length,
@@ -17,8 +15,10 @@ from lrd.chain._fields import (
     table,
     whole,
 )
-from lrd.chain._positions import position
-from lrd.config._source import Source
+from lrd._positions import position
+from lrd._text import non_negative, quoted
+from lrd.chain import Chain, Cosine, Link, MultiStep, Warmup
+from lrd.config._source import ScheduleFile
 from lrd.config._values import Tagged
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -30,7 +30,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _DEFAULT_SCHEDULERS = [Tagged("PiecewiseDecay", {}), Tagged("LinearWarmup", {})]
 
 
-def read(document: dict[str, Any]) -> Source | None:
+def read(document: dict[str, Any]) -> ScheduleFile | None:
     if "LearningRate" not in document:
         return None
     section = {} if document["LearningRate"] is None else table(document["LearningRate"], "LearningRate")
@@ -43,7 +43,9 @@ def read(document: dict[str, Any]) -> Source | None:
         lr = non_negative(section.get("base_lr", 0.01), "base_lr")
         entries = listed(section.get("schedulers", _DEFAULT_SCHEDULERS), "schedulers")
     chain = Chain(_links(entries), lr=lr)
-    return Source(chain, "PaddleDetection", document.get("OptimizerBuilder"), epochs=document.get("epoch"))
+    return ScheduleFile(
+        chain, "PaddleDetection", document.get("OptimizerBuilder"), epochs=document.get("epoch")
+    )
 
 
 def _links(entries: list[Any]) -> list[Link]:

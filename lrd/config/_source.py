@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lrd.chain import Chain
 
 
-class Source(NamedTuple):
+class ScheduleFile(NamedTuple):
     chain: Chain
     origin: str  # the project whose format it is
     optimizer: object = None  # the file's optimizer section, unchecked, if it has one

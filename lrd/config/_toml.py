@@ -8,7 +8,7 @@ import tomli_w
 
 from lrd._errors import Refused
 from lrd._text import quoted
-from lrd.chain._data import to_data
+from lrd.chain._door import to_data
 from lrd.config._load import load_source
 from lrd.config._optimizer import read_optimizer
 

@@ -58,7 +58,7 @@ class _Lrctl(click.Group):
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"No such command {plain(cmd_name)!r}. {suggest(cmd_name, _MODULES)}")
-        module = import_module(f"lrd.ctl.{_MODULES[cmd_name]}")
+        module = import_module(f"lrd.ctl.commands.{_MODULES[cmd_name]}")
         commands = (value for value in vars(module).values() if isinstance(value, click.Command))
         return next(command for command in commands if command.name == cmd_name)
 

@@ -9,9 +9,9 @@ from typing import Any, TextIO
 
 import click
 
-from lrd import __version__
 from lrd._errors import LrdError
 from lrd._text import plain
+from lrd._version import __version__
 
 _OPEN_FILES = 65536
 
@@ -41,7 +41,7 @@ def main(signals: Path | None, listen: str | None, log_format: str) -> None:
     """
     import structlog
 
-    from lrd._endpoint import home
+    from lrd._net.endpoint import home
     from lrd.daemon.server import Server
 
     if sys.stderr is None:  # started with 2>&-

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from lrd import protocol
 from lrd._errors import Refused
-from lrd._export import export
+from lrd._records.export import export
 from lrd._text import non_negative, plain, quoted
-from lrd.daemon import commands, views
+from lrd.daemon.core import commands, views
+from lrd.daemon.core.run import Run
 from lrd.daemon.registry import Registry
-from lrd.daemon.run import Run
-from lrd.daemon.signals import SignalFiles
+from lrd.daemon.signals.files import SignalFiles
 from lrd.daemon.trainers import Trainers
 from lrd.protocol import Command, Reply, Request
 

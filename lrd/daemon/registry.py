@@ -6,13 +6,13 @@ import msgspec
 import structlog
 
 from lrd import protocol
-from lrd._curve import thin
 from lrd._errors import Refused, suggest
-from lrd._process import is_alive
+from lrd._net.process import is_alive
+from lrd._records.points import thin
 from lrd._text import quoted
-from lrd.daemon.journal import Journal
-from lrd.daemon.reports import summarise
-from lrd.daemon.run import Record, Run
+from lrd.daemon.core.reports import summarise
+from lrd.daemon.core.run import Record, Run
+from lrd.daemon.store.journal import Journal
 from lrd.protocol import Reply
 
 log = structlog.get_logger()

@@ -12,18 +12,19 @@ from pathlib import Path
 import structlog
 import zmq
 
-from lrd import __version__, protocol
+from lrd import protocol
 from lrd._errors import Refused
 from lrd._text import quoted
-from lrd.daemon.home import JOURNAL_NAME, HomeLock
-from lrd.daemon.journal import Journal
-from lrd.daemon.notify import Notifier
+from lrd._version import __version__
+from lrd.daemon.net.transport import Message, Peer, Transport
 from lrd.daemon.operators import Operators, failure
 from lrd.daemon.registry import Registry
-from lrd.daemon.signals import SignalFiles
+from lrd.daemon.signals.files import SignalFiles
+from lrd.daemon.signals.watcher import Watcher
+from lrd.daemon.store.home import JOURNAL_NAME, HomeLock
+from lrd.daemon.store.journal import Journal
+from lrd.daemon.systemd import Notifier
 from lrd.daemon.trainers import Trainers
-from lrd.daemon.transport import Message, Peer, Transport
-from lrd.daemon.watcher import Watcher
 
 log = structlog.get_logger()
 

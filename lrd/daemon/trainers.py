@@ -8,12 +8,12 @@ from pathlib import Path
 
 from lrd import protocol
 from lrd._errors import Refused
-from lrd._process import is_alive
-from lrd.daemon import reports
+from lrd._net.process import is_alive
+from lrd.daemon.core import reports
+from lrd.daemon.core.run import Record, Run
+from lrd.daemon.net.transport import Peer
 from lrd.daemon.registry import Registry
-from lrd.daemon.run import Record, Run
-from lrd.daemon.signals import SignalFiles
-from lrd.daemon.transport import Peer
+from lrd.daemon.signals.files import SignalFiles
 from lrd.protocol import Change, Hello, Report
 
 _LOST_SECONDS = 15.0
@@ -23,7 +23,7 @@ _CHECKPOINT_SECONDS = 30.0  # how old the journal's step and curve may be
 
 
 @dataclass(slots=True)
-class _Line:
+class _Connection:
     peer: Peer
     heard: float
     stored: float
@@ -42,7 +42,7 @@ class Trainers:
         self._registry = registry
         self._files = files
         self._send = send
-        self._lines: dict[Run, _Line] = {}
+        self._lines: dict[Run, _Connection] = {}
         self._runs: dict[Peer, Run] = {}
         self._behind: set[Run] = set()  # owed a snapshot or an acknowledgement
         self._started = time.monotonic()
@@ -108,7 +108,7 @@ class Trainers:
         if run.file_problem:
             warnings.append(run.file_problem)
         clock = time.monotonic()
-        self._lines[run] = _Line(peer, clock, clock, warnings=tuple(warnings))
+        self._lines[run] = _Connection(peer, clock, clock, warnings=tuple(warnings))
         self._runs[peer] = run
         self.changed(run)
         return run
@@ -203,7 +203,7 @@ class Trainers:
         if run := self._runs.get(peer):
             self.disconnect(run, "lost", why)
 
-    def disconnect(self, run: Run, state: protocol.State, why: str | None = None) -> None:
+    def disconnect(self, run: Run, state: protocol.Liveness, why: str | None = None) -> None:
         if run.record.state == "running" or run in self._lines:
             reports.leave(run, state, time.time(), why)
             self._registry.touch(run)
@@ -215,7 +215,7 @@ class Trainers:
         self._behind.discard(run)
         self._files.forget(run)
 
-    def _tell(self, line: _Line, message: protocol.ToTrainer) -> bool:
+    def _tell(self, line: _Connection, message: protocol.ToTrainer) -> bool:
         line.told = time.monotonic()
         return bool(self._send(line.peer, protocol.encode(message)))
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from formats.record import RUN, SAVED_AT, STEPS
-from lrd import _export
-from lrd.daemon import schema
-from lrd_client import _state
+from lrd._records import export
+from lrd.daemon.store import schema
+from lrd_client._run import checkpoint
 from support.daemon import lrctl
 from support.trainer import Trainer
 
@@ -51,8 +51,8 @@ def test_every_version_of_every_format_is_recorded():
         exports.add(json.loads((folder / "export.json").read_text())["version"])
     for found, newest in (
         (journals, len(schema.MIGRATIONS)),
-        (states, _state.VERSION),
-        (exports, _export.VERSION),
+        (states, checkpoint.VERSION),
+        (exports, export.VERSION),
     ):
         assert found == set(range(1, newest + 1))
 

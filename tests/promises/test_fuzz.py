@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from lrd import Refused, protocol
 from lrd._text import decode
 from lrd.config import load_chain
-from lrd.daemon.signal_text import parse
-from lrd_client import _state
+from lrd.daemon.core.signal_text import parse
+from lrd_client._run import checkpoint
 from support.trainer import Trainer
 
 seeded = settings(
@@ -119,7 +119,7 @@ def test_any_damage_to_a_checkpoints_state_still_lets_it_train(daemon):
     first.send(daemon.control.set, 0.02, over=9, duration=20, group=0)
     first.update()
     saved = first.optimizer.state_dict()
-    text = saved["param_groups"][0][_state.KEY]
+    text = saved["param_groups"][0][checkpoint.KEY]
     first.hook.close()
     daemon.stop()
     state = json.loads(text)

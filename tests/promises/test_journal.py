@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from lrd.daemon import schema
+from lrd.daemon.store import schema
 from support.daemon import BIN, lrctl
 from support.trainer import Trainer
 from support.waiting import until

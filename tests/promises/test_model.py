@@ -14,8 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from lrd import protocol
 from lrd.chain import Chain, Exponential
-from promises.wired import WiredDaemon, WiredLink
 from support.trainer import Trainer
+from support.wired import WiredConnection, WiredDaemon
 
 CHAIN = Chain([Exponential(gamma=0.99)], lr=1.0)
 KINDS = st.sampled_from(["set", "scale"])
@@ -67,9 +67,10 @@ class SteeredRun(RuleBasedStateMachine):
         self.daemon = daemon = WiredDaemon(self.folder)
         self.patch = pytest.MonkeyPatch()
         self.patch.setattr(
-            "lrd_client._session.DaemonLink", lambda s, _, deliver: WiredLink(daemon, s, deliver)
+            "lrd_client._run.session.DaemonConnection",
+            lambda s, _, deliver: WiredConnection(daemon, s, deliver),
         )
-        self.patch.setattr("lrd.daemon.signals.SETTLE_SECONDS", 0)
+        self.patch.setattr("lrd.daemon.signals.files.SETTLE_SECONDS", 0)
         self.run = Trainer(chain=CHAIN)
         self.socket, self.file, self.rates, self.checkpoints, self.made = [], [], [], [], 0
         self.update(1)

@@ -6,7 +6,7 @@ import resource
 import zmq
 
 from lrd import protocol
-from lrd._process import this_process
+from lrd._net.process import this_process
 
 LINKS = tuple(
     protocol.LinkStatus(kind, None, False, "") for kind in ("file", "socket", "warmup", "multistep")

@@ -1,0 +1,238 @@
+"""An exponential moving average of a model's weights.
+
+The rule is s ← d·s + (1 − d)·w from s = 0, divided by the mass m ← d·m + (1 − d) from m = 0. What is stored
+is the quotient: each update moves it (1 − d)/m of the way to w. That is one pass over the weights, m stays a
+Python float, and a weight that never changes keeps its exact value.
+"""
+
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lrd._errors import Refused
+from lrd._text import number, quoted
+from lrd_client._torch.backup import Backup, check_restorable, overwrite
+from lrd_client._torch.optimizers import hookable, is_fake_step, step_depth, stepping_part, uncompiled
+
+_FORMAT = 1
+_WIDER = {torch.complex32: torch.complex64}
+_WIDENED_AT_ONCE = 2**22  # elements; bounds the float32 copy that a half-precision model needs per update
+
+_held_still: list[set[int]] = []  # the ids of the parameters in each running sweep
+
+
+class EMA:
+    """A bias-corrected moving average of `model`'s parameters and buffers, in float32 or wider.
+
+    With `warmup`, update n uses min(decay, n / (n + 9)). With `optimizer`, `update()` runs by itself after
+    each of that optimizer's steps, for as long as this object lives.
+    """
+
+    def __init__(
+        self, model: nn.Module, decay: float, warmup: bool = False, *, optimizer: Optimizer | None = None
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise Refused(f"EMA takes a torch.nn.Module, not {quoted(model)}", "Pass the model itself.")
+        check_restorable(model)
+        self._decay = number(decay, "decay")
+        if not 0 <= self._decay < 1:
+            raise Refused(f"decay must be at least 0 and below 1, not {self._decay:g}", "0.999 is usual.")
+        if not isinstance(warmup, bool):
+            raise Refused(f"warmup must be True or False, not {quoted(warmup)}", "It takes no length.")
+        stepper = None if optimizer is None else hookable(optimizer)
+        wrapped = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        self._model: nn.Module = model.get_submodule("module") if wrapped else model
+        self._warmup, self._follows = warmup, stepper is not None
+        self._updates = 0
+        self._mass = 0.0
+        self._applied = 0
+        self._averages: dict[str, Tensor] = {}
+        self._copied: set[str] = set()
+        if not self._tensors():  # allocates, so that a lack of memory shows now
+            raise Refused(
+                "the model has no weights to average", "If its modules are lazy, run one forward pass first."
+            )
+        if stepper is not None:
+            self._follow(stepping_part(stepper))
+
+    def update(self) -> None:
+        """Fold the model's present weights into the average."""
+        if self._follows:
+            warnings.warn(
+                "This EMA updates with its optimizer, so update() counts the step twice.", stacklevel=2
+            )
+        self._fold()
+
+    @torch.no_grad()
+    def _fold(self) -> None:
+        if self._applied:
+            raise Refused("the EMA cannot be updated inside `with ema.applied()`", "Train outside the block.")
+        if _held_still and any(
+            id(weight) in ids for weight in self._model.parameters() for ids in _held_still
+        ):
+            return
+        count = self._updates + 1
+        decay = min(self._decay, count / (count + 9)) if self._warmup else self._decay
+        mass = decay * self._mass + (1 - decay)
+        share = (1 - decay) / mass
+        # A foreach call is fast only on tensors of one kind.
+        batches: dict[tuple[bool, object, object, type], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for name, tensor in self._tensors().items():
+            copy = share == 1 or name in self._copied
+            batches[copy, tensor.device, tensor.dtype, type(self._averages[name])].append(
+                (self._averages[name], tensor)
+            )
+        for (copy, *_), pairs in batches.items():
+            averages, tensors = map(list, zip(*pairs, strict=True))
+            if not copy:
+                _move_towards(averages, tensors, share)
+            elif type(averages[0]) is Tensor:
+                torch._foreach_copy_(averages, tensors)
+            else:  # DTensor has no foreach copy
+                for average, tensor in pairs:
+                    average.copy_(tensor)
+        self._updates, self._mass = count, mass
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside the block the model holds the average. Before the first update, that is its own weights."""
+        with Backup(self._model) as backup:
+            for module in self._model.modules():
+                if isinstance(module._buffers, dict):
+                    backup.add_entries(module._buffers)  # a forward pass may assign new ones
+            for name, tensor in self._tensors().items():
+                backup.add_values(tensor)
+                if self._updates:
+                    overwrite(tensor, self._averages[name])
+            torch.clear_autocast_cache()  # it holds casts of the weights that were just replaced
+            self._applied += 1
+            try:
+                yield
+            finally:
+                self._applied -= 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, for `torch.save`. As with a module's, its tensors are live ones, not copies."""
+        averages = {name: self._averages[name] for name in self._tensors()}
+        return {"version": _FORMAT, "updates": self._updates, "mass": self._mass, "averages": averages}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved state. `decay` and `warmup` stay as this object was given them."""
+        if self._applied:
+            raise Refused("the EMA cannot be loaded inside `with ema.applied()`", "Load outside the block.")
+        _check_state(state, self._tensors())
+        for name, values in state["averages"].items():
+            overwrite(self._averages[name], values)
+        self._updates, self._mass = state["updates"], state["mass"]
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """The model's tensors by name, each with an average that fits it.
+
+        They are looked up every time, because `model.to()` and plain assignment replace buffers.
+        """
+        tensors = dict(_named_tensors(self._model))
+        for name, tensor in tensors.items():
+            average = self._averages.get(name)
+            if average is None or average.shape != tensor.shape or average.is_meta:
+                self._start(name, tensor)
+            elif average.device != tensor.device or average.dtype != _average_dtype(tensor.dtype):
+                with torch.inference_mode(False):
+                    self._averages[name] = average.to(tensor.device, _average_dtype(tensor.dtype))
+        return tensors
+
+    @torch.inference_mode(False)
+    def _start(self, name: str, tensor: Tensor) -> None:
+        average = self._averages[name] = tensor.detach().to(_average_dtype(tensor.dtype), copy=True)
+        self._copied.discard(name)
+        whole = not (average.is_floating_point() or average.is_complex())
+        # Averaging would turn the -inf of an attention mask into NaN.
+        if whole or not (isinstance(tensor, nn.Parameter) or tensor.is_meta or average.isfinite().all()):
+            self._copied.add(name)
+
+    def _follow(self, optimizer: Optimizer) -> None:
+        this = weakref.ref(self)  # an EMA that was dropped must stop costing time and memory
+
+        def after_step(stepped: Optimizer, args: object, kwargs: object) -> None:
+            ema = this()
+            if ema is not None and step_depth(stepped) <= 1 and not is_fake_step():
+                ema._fold()
+
+        handle = optimizer.register_step_post_hook(uncompiled(after_step))
+        weakref.finalize(self, handle.remove)
+
+
+@contextmanager
+def averages_held_still(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Inside the block, an EMA over any of these parameters ignores its updates."""
+    ids = set(map(id, parameters))
+    _held_still.append(ids)
+    try:
+        yield
+    finally:
+        _held_still.remove(ids)
+
+
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Parameters and saved buffers, tied ones once, under the names they have without torch.compile."""
+    seen = set()
+    for path, module in model.named_modules():
+        prefix = f"{path}.".replace("_orig_mod.", "") if path else ""
+        unsaved = getattr(module, "_non_persistent_buffers_set", ())
+        for table in module._parameters, module._buffers:
+            for name, tensor in table.items():
+                if tensor is None or name in unsaved or id(tensor) in seen:
+                    continue
+                seen.add(id(tensor))
+                if not is_lazy(tensor) and tensor.layout == torch.strided:
+                    yield prefix + name, tensor
+
+
+def _average_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else _WIDER.get(dtype, dtype)
+
+
+def _move_towards(averages: list[Tensor], tensors: list[Tensor], share: float) -> None:
+    dtype = averages[0].dtype
+    if tensors[0].dtype == dtype:
+        torch._foreach_lerp_(averages, tensors, share)
+        return
+    at_once = (
+        0 if averages[0].is_cpu else _WIDENED_AT_ONCE
+    )  # a CPU gains more from its cache than from batches
+    first = size = 0
+    for end, tensor in enumerate(tensors, 1):
+        size += tensor.numel()
+        if size >= at_once or end == len(tensors):
+            torch._foreach_lerp_(averages[first:end], [part.to(dtype) for part in tensors[first:end]], share)
+            first, size = end, 0
+
+
+def _check_state(state: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    foreign = Refused("this is not the state of an EMA", "Pass what EMA.state_dict() returned.")
+    if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
+        raise foreign
+    if state["version"] != _FORMAT:
+        raise Refused(f"the EMA's state has format {state['version']}, not {_FORMAT}", "Upgrade lrd.")
+    updates, mass, averages = state.get("updates"), state.get("mass"), state.get("averages")
+    if not (isinstance(updates, int) and isinstance(mass, float) and isinstance(averages, Mapping)):
+        raise foreign
+    if updates < 0 or not 0 <= mass <= 1:
+        raise foreign
+    remedy = "Load it into an EMA of the model that it was saved from."
+    for name in sorted(averages.keys() ^ tensors.keys(), key=str):
+        holder = "the model" if name in tensors else "the saved EMA"
+        raise Refused(f"only {holder} has {quoted(name)}", remedy)
+    for name, tensor in tensors.items():
+        if not isinstance(averages[name], Tensor):
+            raise foreign
+        if averages[name].shape != tensor.shape:
+            shapes = f"{list(tensor.shape)} in the model, but {list(averages[name].shape)} in the saved EMA"
+            raise Refused(f"{quoted(name)} has shape {shapes}", remedy)

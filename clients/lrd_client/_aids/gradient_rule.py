@@ -1,0 +1,103 @@
+"""Clipping and regularising gradients just before an optimizer uses them."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lrd_client._torch.optimizers import uncompiled
+
+
+@dataclass(frozen=True)
+class GradientRule:
+    """Clip by the global norm, then add l1 × sign(w) + l2 × w in every group but the exempt one.
+
+    It lives outside the param groups, so that loading a checkpoint never switches it off.
+    """
+
+    clip_norm: float | None
+    l1: float
+    l2: float
+    exempt_group: int | None
+
+    def install(self, optimizer: Optimizer) -> None:
+        optimizer.register_step_pre_hook(uncompiled(self._before_step))
+        this = weakref.ref(optimizer)
+
+        # torch leaves hooks out of a pickle or a deep copy, so a copy would train unclipped.
+        def reduce(protocol: int) -> tuple[object, ...]:
+            original = this()
+            assert original is not None
+            return _unpickle_v1, (type(original), original.__getstate__(), asdict(self))
+
+        vars(optimizer)["__reduce_ex__"] = reduce
+
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")  # args[0] is the optimizer
+        if closure is None:
+            self._apply(optimizer)
+            return None
+
+        def closure_then_rule() -> Any:
+            loss = closure()
+            self._apply(optimizer)
+            return loss
+
+        kwargs["closure"] = closure_then_rule
+        return args[:1], kwargs
+
+    @torch.no_grad()
+    def _apply(self, optimizer: Optimizer) -> None:
+        groups = [[p for p in group["params"] if p.grad is not None] for group in optimizer.param_groups]
+        weights = [weight for group in groups for weight in group]
+        if not weights:
+            return
+        _unscale(optimizer, weights)
+        if self.clip_norm is not None:
+            norm = torch.nn.utils.get_total_norm([_gradient_values(weight) for weight in weights])
+            torch.nn.utils.clip_grads_with_norm_(weights, self.clip_norm, norm)
+        for index, group in enumerate(groups):
+            if (self.l1 or self.l2) and group and index != self.exempt_group:
+                self._regularise(group, -1 if optimizer.param_groups[index].get("maximize") else 1)
+
+    def _regularise(self, weights: list[Any], direction: int) -> None:
+        gradients = [weight.grad for weight in weights]
+        if self.l1:
+            real = not any(weight.is_complex() for weight in weights)
+            signs = torch._foreach_sign(weights) if real else [weight.sgn() for weight in weights]
+            torch._foreach_add_(gradients, list(signs), alpha=direction * self.l1)
+        if self.l2:
+            torch._foreach_add_(gradients, weights, alpha=direction * self.l2)
+
+
+def _unscale(optimizer: Optimizer, weights: list[Any]) -> None:
+    """GradScaler hands a fused optimizer scaled gradients, with the scale to divide them by."""
+    scale = getattr(optimizer, "grad_scale", None)
+    if scale is None:
+        return
+    by_device = defaultdict(list)
+    for weight in weights:
+        by_device[weight.device].append(weight.grad)
+    for device, gradients in by_device.items():
+        torch._foreach_div_(gradients, scale.to(device))
+    vars(optimizer)["grad_scale"] = None  # as GradScaler sets it after unscale_()
+
+
+def _gradient_values(weight: Any) -> Tensor:
+    gradient: Tensor = weight.grad
+    # A sparse gradient may hold several entries for one element.
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def _unpickle_v1(kind: type[Optimizer], state: dict[str, Any], rule: dict[str, Any]) -> Optimizer:
+    """Pickles name this function, so it keeps its name, module and arguments."""
+    optimizer = kind.__new__(kind)
+    optimizer.__setstate__(state)
+    GradientRule(**rule).install(optimizer)
+    return optimizer

@@ -1,0 +1,167 @@
+"""The background thread that owns the socket to the daemon. The training thread only reads `snapshot`."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, Protocol, TypeAlias
+
+import zmq
+
+from lrd import protocol
+from lrd._errors import LrdError, Refused, Unreachable
+from lrd._net.endpoint import ClientSocket, Endpoint
+from lrd.protocol import Change, Facts, Hello, Snapshot
+from lrd_client._daemon.samples import Samples, Update
+from lrd_client._log import log
+
+Farewell: TypeAlias = Literal["finished", "lost"] | None  # None: the run goes on over a new link
+
+_REPORT_SECONDS = 1.0
+_RETRY_SECONDS = 0.4
+_SILENCE_SECONDS = 20.0  # the daemon speaks at least every 5 s
+_REFUSED_SECONDS = 5.0
+_CLOSE_SECONDS = 0.15
+
+
+class Source(Protocol):
+    """What the thread reads. These calls must be safe while the training thread runs."""
+
+    samples: Samples
+    last: Update
+
+    def hello(self) -> Hello: ...
+    def facts(self) -> Facts: ...
+    def changes_after(self, change: str | None) -> tuple[Change, ...]: ...
+
+
+class DaemonConnection:
+    """One session's connection. It outlives any number of daemon restarts."""
+
+    def __init__(self, source: Source, endpoint: Endpoint, deliver: Callable[[Snapshot], None]) -> None:
+        self.snapshot: Snapshot | None = None
+        self.saved: str | None = None  # the last change that the journal holds
+        self.absence: str | None = None  # why no daemon has answered
+        self._source = source
+        self._endpoint = endpoint
+        self._deliver = deliver
+        self._pid = os.getpid()
+        self._settled = threading.Event()
+        self._leaving = False
+        self._farewell: Farewell = None
+        self._wake_read, self._wake_write = os.pipe()
+        os.set_blocking(self._wake_write, False)
+        self._thread = threading.Thread(target=self._run, name="lrd", daemon=True)
+        self._thread.start()
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        with suppress(AttributeError, OSError):  # only now can no thread be using the pipe
+            close(self._wake_read)
+            close(self._wake_write)
+
+    def wait_for_answer(self, seconds: float) -> None:
+        self._settled.wait(seconds)
+
+    def wake(self) -> None:
+        if self._pid == os.getpid():
+            with suppress(OSError):
+                os.write(self._wake_write, b"!")
+
+    def close(self, farewell: Farewell) -> None:
+        self._farewell, self._leaving = farewell, True
+        self.wake()
+        if self._pid == os.getpid() and threading.current_thread() is not self._thread:
+            self._thread.join(_CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        context: zmq.Context[zmq.Socket[bytes]] | None = None
+        while not self._leaving:
+            pause = _RETRY_SECONDS
+            try:
+                context = context or zmq.Context()
+                connection = ClientSocket(context, self._endpoint, zmq.DEALER)
+                try:
+                    self._converse(connection)
+                    pause = 0.05
+                finally:
+                    connection.close(linger_ms=100 if self._leaving else 0)
+            except Unreachable as absence:
+                self.absence = absence.cause
+            except Exception as error:
+                pause = _REFUSED_SECONDS
+                cause = (
+                    str(error) if isinstance(error, LrdError) else f"the link to the daemon failed: {error!r}"
+                )
+                if cause != self.absence and self._settled.is_set():
+                    log.warning("%s. Training goes on.", cause.removesuffix("."))
+                self.absence = cause
+            self._settled.set()
+            self._source.samples.collect(self._source.last)
+            self._poll(None, pause)
+        if context is not None:
+            context.term()
+
+    def _converse(self, connection: ClientSocket) -> None:
+        """Return when the connection must be made anew."""
+        socket, heard = connection.socket, time.monotonic()
+        while not socket.poll(20, zmq.POLLOUT):
+            connection.check_key()
+            if self._leaving or time.monotonic() - heard > _REFUSED_SECONDS:
+                return
+        hello = self._source.hello()
+        if not _send(socket, hello):
+            return
+        sent, answers, report_at = hello.head, 0, heard + _REPORT_SECONDS
+        while time.monotonic() - heard < _SILENCE_SECONDS:
+            due = self._poll(socket, report_at - time.monotonic())
+            while socket.poll(0):
+                message, heard = protocol.decode_to_trainer(socket.recv()), time.monotonic()
+                if isinstance(message, protocol.Unknown):
+                    return
+                if isinstance(message, protocol.Poll):
+                    due, answers = True, max(answers, message.number)
+                self._take(message)
+            leaving = self._leaving
+            if due or leaving or time.monotonic() >= report_at:
+                connection.check_key()
+                changes = self._source.changes_after(sent)
+                points = tuple(self._source.samples.collect(self._source.last))
+                report = protocol.Report(
+                    facts=self._source.facts(),
+                    changes=changes,
+                    points=points,
+                    answers=answers,
+                    leaving=self._farewell if leaving else None,
+                )
+                if not _send(socket, report) or leaving:
+                    return
+                self._source.samples.sent()
+                sent, report_at = changes[-1].id if changes else sent, time.monotonic() + _REPORT_SECONDS
+
+    def _take(self, message: protocol.ToTrainer) -> None:
+        if isinstance(message, Snapshot):
+            self.snapshot, self.absence = message, None
+            self._deliver(message)
+            self._settled.set()
+        elif isinstance(message, protocol.Saved):
+            self.saved = message.head or self.saved
+        elif isinstance(message, protocol.Rejected):
+            raise Refused(f"the daemon refused this run: {message.error.removesuffix('.')}", "")
+
+    def _poll(self, socket: zmq.Socket[bytes] | None, seconds: float) -> bool:
+        """Wait for a message or a wake-up call, and tell whether it was the latter."""
+        sources = [(source, zmq.POLLIN) for source in (self._wake_read, socket) if source is not None]
+        ready = zmq.zmq_poll(sources, 0 if self._leaving else max(0, int(seconds * 1000) + 1))
+        woken = any(source == self._wake_read for source, _ in ready)
+        if woken:
+            os.read(self._wake_read, 4096)
+        return woken
+
+
+def _send(socket: zmq.Socket[bytes], message: protocol.FromTrainer) -> bool:
+    try:
+        socket.send(protocol.encode(message), zmq.DONTWAIT)
+    except zmq.Again:
+        return False
+    return True

@@ -1,0 +1,75 @@
+"""What `attach` was given, checked once, and the base rates that follow from it."""
+
+import hashlib
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from lrd._errors import Refused
+from lrd._net.endpoint import Endpoint
+from lrd._positions import Units
+from lrd._records.export import Export
+from lrd._steering.plan import Baseline
+from lrd._steering.stack import ratios_of
+from lrd.chain import Chain
+from lrd.chain._door import Progress, to_data
+from lrd.protocol import encode
+from lrd_client._torch.rates import Groups, checked_rates
+
+
+@dataclass(frozen=True)
+class Options:
+    chain: Chain | None
+    chain_file: str | None
+    name: str | None  # from run= or LRD_RUN
+    units: Units
+    start_step: int | None
+    max_lr: float | None
+    signal_file: str | None
+    replay: Export | None
+    endpoint: Endpoint | Refused
+
+    @property
+    def chain_digest(self) -> str | None:
+        if self.chain is None:
+            return None
+        return hashlib.blake2b(encode([to_data(self.chain), self.units]), digest_size=8).hexdigest()
+
+    def bases(self, groups: Groups) -> tuple[float, list[float]]:
+        """The fastest group's base rate, and each group's ratio to it."""
+        rates = checked_rates(groups, "initial_lr")
+        given = self.chain.lr if self.chain else None
+        return max(rates) if given is None else given, ratios_of(rates)
+
+    def default_ratio(self, optimizer: Any) -> float | None:
+        """The ratio of a group at the optimizer's default rate, if the chain's own peak replaces that."""
+        default = getattr(optimizer, "defaults", {}).get("lr")
+        if self.chain is None or self.chain.lr is None or default is None:
+            return None
+        return ratios_of([float(default), *checked_rates(optimizer.param_groups, "initial_lr")])[0]
+
+    def baseline(self, base: float, ratios: list[float], progress: Progress) -> Baseline:
+        chain = self.chain or Chain()
+        if self.chain is not None and base == 0 and (chain.lr is None or replace(chain, lr=None)._needs_lr()):
+            whose = "every parameter group has a rate of 0" if chain.lr is None else "its lr is 0"
+            raise Refused(
+                f"{whose}, so the chain has no peak rate", "Give the optimizer or the chain an lr above 0."
+            )
+        try:
+            schedule = replace(chain, lr=base)._bind(None, self.units, progress)
+        except Refused as refusal:
+            raise (refusal._at(self.chain_file) if self.chain_file else refusal) from None
+        return Baseline(schedule, self.chain is not None, ratios, self.max_lr)
+
+
+def script_name() -> str:
+    script = Path(sys.argv[0] if sys.argv else "")
+    stem = script.parent.name if script.stem == "__main__" else script.stem
+    if stem == "ipykernel_launcher":
+        stem = Path(os.environ.get("JPY_SESSION_NAME") or "notebook").stem
+    return "run" if stem == "-c" else re.sub(r"[^A-Za-z0-9._-]+", "-", stem).strip("._-")[:64] or "run"

@@ -1,0 +1,149 @@
+"""The overrides that a trainer holds, and the record of how they change. No I/O, no torch.
+
+Around an update that changes anything, the trainer calls `adopt` (if the daemon sent news), `advance` and,
+once the update is made, `commit`. Every rank does so with the same arguments, and so reaches the same state.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from lrd._errors import Refused
+from lrd._steering import guard, stack
+from lrd._steering.plan import Baseline, Plan
+from lrd._steering.stack import Rates
+from lrd.chain._door import Schedule
+from lrd.protocol import Change, Drop, Override, encode
+
+
+class HeldOverrides:
+    def __init__(
+        self, baseline: Baseline, step: int, held: Iterable[Override] = (), head: str | None = None
+    ) -> None:
+        self.baseline = baseline
+        self.head = head
+        self.revision = 0
+        self.held = {override.id: stack.placed(override, step) for override in held}
+        self.committed = dict(self.held)
+        self._running = {o.id for o in self.held.values() if stack.start_of(o) < step}
+        self._committed_cut = baseline.schedule.progress.cut
+        self._adopted = False
+        self._drops: list[Drop] = []
+        self._ended: set[str] = set()  # ended here, while the daemon may still offer them
+        self._followed: dict[str, Schedule] = {}
+        self.plan = Plan(baseline, (), {}, step)
+
+    @property
+    def timed(self) -> bool:
+        return self.baseline.schedule.timed or any(schedule.timed for schedule in self._followed.values())
+
+    def adopt(self, offered: Sequence[Override], revision: int, step: int) -> None:
+        """Take the daemon's list. What this trainer has fixed (a start, a ramp's origin) stays fixed."""
+        self.revision, self._adopted = revision, True
+        offered_ids = {override.id for override in offered}
+        for key in [key for key in self.held if key not in offered_ids]:
+            self._end(Drop(key, "withdrawn"))
+        self._ended &= offered_ids
+        for override in offered:
+            if (own := self.held.get(override.id)) is not None:
+                self.held[own.id] = replace(
+                    own, order=override.order, restacked=override.restacked, reason=override.reason
+                )
+            elif override.id not in self._ended:
+                self._take(override, step)
+
+    def replay(self, put: Iterable[Override], drop: Iterable[str]) -> None:
+        for key in drop:
+            if key in self.held:
+                self._end(Drop(key, "withdrawn"))
+        self.held.update((override.id, override) for override in put)
+
+    def advance(self, step: int, own: Rates, peak: float | None) -> Plan:
+        """Bring the stack to `step` and plan from there. With no `peak` there is no guard."""
+        self._end_unusable(step, len(own))
+        acting = stack.in_force(self.held.values(), step, self.baseline.live_links)
+        fresh = {override.id for override in acting} - self._running
+        if peak is not None and (self._adopted or self._drops or fresh):
+            ratios = (
+                self.baseline.ratios if self.baseline.chained else stack.ratios_of(own, self.baseline.ratios)
+            )
+            for key, refusal in guard.offenders(acting, fresh, step, peak, ratios).items():
+                self._end(Drop(key, "guard" if key in self.committed else "refused", str(refusal)))
+        self._replan(step)
+        ramps = {o.id for o in self.plan.acting if o.id in fresh and o.over and o.kind != "scale"}
+        if ramps and peak is not None:
+            self._fix_origins(ramps, step, own)
+        return self.plan
+
+    def commit(self, step: int, salt: str) -> Change | None:
+        """What the update at `step` changed, if anything. `salt` tells one attempt at a step from another."""
+        acting, links, groups = self.plan.acting, self.plan.answering(step), len(self.baseline.ratios)
+        put = tuple(override for key, override in self.held.items() if self.committed.get(key) != override)
+        started = {
+            o.id: stack.hidden_by(o, acting, links, groups) for o in acting if o.id not in self._running
+        }
+        cut = self.baseline.schedule.progress.cut
+        if not (put or started or self._drops or self._adopted or cut != self._committed_cut):
+            return None
+        change = Change(
+            id=hashlib.blake2b(encode([salt, self.head, step]), digest_size=10).hexdigest(),
+            parent=self.head,
+            step=step,
+            revision=self.revision,
+            put=put,
+            drop=tuple(self._drops),
+            started=started,
+            cut=None if cut == self._committed_cut else cut,
+        )
+        self.head, self.committed, self._committed_cut = change.id, dict(self.held), cut
+        self._running = {override.id for override in acting}
+        self._drops, self._adopted = [], False
+        return change
+
+    def _take(self, override: Override, step: int) -> None:
+        at = override.at if override.via == "socket" and override.start is None else None
+        if at is not None and at < step:
+            self._end(Drop(override.id, "refused", str(past_step(at, step))))
+        else:
+            self.held[override.id] = stack.placed(override, step)
+
+    def _end(self, drop: Drop) -> None:
+        self.held.pop(drop.id, None)
+        self._ended.add(drop.id)
+        self._drops.append(drop)
+
+    def _end_unusable(self, step: int, groups: int) -> None:
+        followed = {}
+        for override in list(self.held.values()):
+            try:
+                if stack.stop_of(override) <= step:
+                    self._end(Drop(override.id, "expired"))
+                elif override.group is not None and not 0 <= override.group < groups:
+                    raise Refused(f"the optimizer has no group {override.group}", "lrctl status lists them.")
+                elif override.kind == "follow":
+                    followed[override.id] = self._followed.get(override.id) or stack.bind_followed(
+                        override.schedule, self.baseline.schedule.progress
+                    )
+            except Refused as refusal:
+                self._end(Drop(override.id, "refused", str(refusal)))
+        self._followed = followed
+
+    def _fix_origins(self, ramps: set[str], step: int, own: Rates) -> None:
+        # An origin left by an attempt that raised, or by the pass before a closure, is measured anew.
+        self.held.update({key: replace(self.held[key], origin=None) for key in ramps})
+        self._replan(step)
+        for _, override, beneath, _ in self.plan.trace(step, own):
+            if override is not None and override.id in ramps:
+                in_reach = stack.clamped(beneath, self.baseline.max_lr, self.plan.acting)
+                self.held[override.id] = replace(override, origin=stack.aimed_at(override, in_reach))
+        self._replan(step)
+
+    def _replan(self, step: int) -> None:
+        self.plan = Plan(self.baseline, list(self.held.values()), self._followed, step)
+
+
+def past_step(at: int, step: int) -> Refused:
+    return Refused(
+        f"step {at:,} is past: the run is at step {step:,}", "Name a later step, or use --at +N, or no --at."
+    )

@@ -1,0 +1,144 @@
+"""A schedule and the overrides in force on it, compiled for a stretch of steps over which neither changes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from lrd._steering import stack
+from lrd._steering.stack import Rates
+from lrd.chain._door import Formula, Modifier, Schedule
+from lrd.protocol import LinkStatus, Override
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    """What lies beneath the overrides. With no chain, `schedule` has only the two live links."""
+
+    schedule: Schedule
+    chained: bool
+    ratios: Rates  # each group's base rate over the schedule's
+    max_lr: float | None = None
+
+    @property
+    def live_links(self) -> list[str]:
+        return [link.kind for link in self.schedule.links if link.kind in ("file", "socket")]
+
+    def spread(self, rate: float) -> Rates:
+        return [rate * ratio for ratio in self.ratios]
+
+
+class Plan:
+    """Immutable, so another thread may read it."""
+
+    def __init__(
+        self, baseline: Baseline, held: Sequence[Override], followed: Mapping[str, Schedule], step: int
+    ) -> None:
+        self.baseline, self.first_step = baseline, step
+        self.acting = stack.in_force(held, step, baseline.live_links)
+        self._followed = followed
+        layers, beneath = self._visible_layers(step)
+        self._layers = _without_covered(layers, step)
+        self.steers = bool(layers)
+        self.rule, until = baseline.schedule.segment(step, beneath)
+        edges = [edge for override in held for edge in _edges(override) if edge > step]
+        self.until = min([until, *edges])
+        self.moves = any(isinstance(layer, Modifier) or _moves(layer, step) for layer in self._layers)
+        self._factors: list[float] = []  # the steady scales on top, which one call multiplies in order
+        while self._layers and isinstance(top := self._layers[-1], Override) and _is_steady_scale(top, step):
+            self._factors.insert(0, top.value)
+            self._layers.pop()
+
+    def rates(self, step: int, beneath: Rates, clamp: bool = True) -> Rates:
+        """The rates of the update. `beneath` is `rule`'s rate spread over the groups, or the optimizer's."""
+        rates = beneath
+        for layer in self._layers:
+            rates = self._above(layer, step, rates)
+        if factors := self._factors:
+            lone = len(rates) == 1
+            rates = [prod(factors, start=rates[0])] if lone else [prod(factors, start=r) for r in rates]
+        if (max_lr := self.baseline.max_lr) is None or not (clamp and self.steers):
+            return rates
+        return stack.clamped(rates, max_lr, self.acting)
+
+    def answering(self, step: int) -> list[tuple[str, bool]]:
+        schedule = self.baseline.schedule
+        return [
+            (link.kind, isinstance(rule, Formula) and step < rule.until)
+            for link, rule in zip(schedule.links, schedule.rules, strict=True)
+        ]
+
+    def trace(self, step: int, own: Rates) -> Iterator[tuple[int, Override | None, Rates, Rates]]:
+        """Every answer from the bottom up, hidden ones too: link index, override, rates beneath and above."""
+        schedule = self.baseline.schedule
+        rates = self.baseline.spread(schedule.lr) if self.baseline.chained else own
+        for index in reversed(range(len(schedule.rules))):
+            rule = schedule.rules[index]
+            if rule is None:
+                for override in self.acting:
+                    if override.via == schedule.links[index].kind:
+                        yield index, override, rates, (rates := self._above(override, step, rates))
+            elif isinstance(rule, Modifier):
+                yield index, None, rates, (rates := self._above(rule, step, rates))
+            elif step < rule.until:
+                yield index, None, rates, (rates := self.baseline.spread(rule.rate(step)))
+
+    def explain(self, step: int, own: Rates) -> tuple[LinkStatus, ...]:
+        """Each link's rate at `step`, and which one won."""
+        schedule = self.baseline.schedule
+        answers = {index: max(above) for index, _, _, above in self.trace(step, own)}
+        uncut = schedule.progress.cut == 1
+        deciding = (i for i in answers if not (uncut and isinstance(schedule.rules[i], Modifier)))
+        winner = min(deciding, default=None)
+        links = [
+            LinkStatus(link.kind, answers.get(index), index == winner, rule.note(step) if rule else "")
+            for index, (link, rule) in enumerate(zip(schedule.links, schedule.rules, strict=True))
+        ]
+        if not any(isinstance(rule, Formula) and rule.until == float("inf") for rule in schedule.rules):
+            own_rate = max(self.baseline.spread(schedule.lr) if self.baseline.chained else own)
+            links.append(LinkStatus("optimizer", own_rate, winner is None, ""))
+        return tuple(links)
+
+    def _above(self, layer: Override | Modifier, step: int, rates: Rates) -> Rates:
+        if isinstance(layer, Modifier):
+            return stack.with_fastest(layer.rate(max(rates)), rates, self.baseline.ratios)
+        return stack.apply(layer, step, rates, self.baseline.ratios, self._followed.get(layer.id))
+
+    def _visible_layers(self, step: int) -> tuple[list[Override | Modifier], int]:
+        """The layers from the lowest visible override up, and the index of the first link beneath them."""
+        schedule = self.baseline.schedule
+        layers: list[Override | Modifier] = []
+        kept = beneath = 0
+        for index, (link, rule) in enumerate(zip(schedule.links, schedule.rules, strict=True)):
+            if isinstance(rule, Modifier):
+                layers.append(rule)
+            elif rule is not None and step < rule.until:
+                break
+            elif own := [override for override in self.acting if override.via == link.kind]:
+                layers += reversed(own)
+                kept, beneath = len(layers), index + 1
+        return layers[:kept][::-1], beneath
+
+
+def _edges(override: Override) -> tuple[float, ...]:
+    start = stack.start_of(override)
+    return start, start + (override.over or 0), stack.stop_of(override)
+
+
+def _moves(override: Override, step: int) -> bool:
+    return override.kind == "follow" or step < stack.start_of(override) + (override.over or 0)
+
+
+def _is_steady_scale(override: Override, step: int) -> bool:
+    return override.kind == "scale" and override.group is None and not _moves(override, step)
+
+
+def _without_covered(layers: list[Override | Modifier], step: int) -> list[Override | Modifier]:
+    """Skip what lies beneath a `set` for all groups, unless it changes their ratios."""
+    lowest = 0
+    for index, layer in enumerate(layers):
+        if isinstance(layer, Override):
+            if layer.group is not None:
+                break
+            if layer.kind != "scale" and (layer.origin is not None or stack.weight(layer, step) == 1):
+                lowest = index
+    return layers[lowest:]

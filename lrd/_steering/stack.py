@@ -1,0 +1,158 @@
+"""The arithmetic of overrides: when each is in force, what it does to the rates, and what hides it."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from lrd._errors import Refused
+from lrd.chain._door import Progress, Schedule, from_data
+from lrd.protocol import Override
+
+Rates: TypeAlias = list[float]
+
+
+def placed(override: Override, step: int) -> Override:
+    """With its start fixed, for a trainer that takes it just before `step`."""
+    if override.start is not None:
+        return override
+    return replace(override, start=step + override.delay if override.at is None else override.at)
+
+
+def rewound(override: Override, step: int) -> Override:
+    """As it stands once the run has gone back to `step`."""
+    if override.start is None or override.start < step:
+        return override
+    return replace(override, start=override.start if override.pinned else None, origin=None)
+
+
+def restacked(overrides: Iterable[Override], step: int) -> list[Override]:
+    """The socket overrides that need a place of their own when the run goes back to `step`.
+
+    One that starts again at once would sink beneath a cooldown that it had superseded. So it takes along
+    whatever it lay on, in the same order.
+    """
+    later = [o for o in overrides if o.via == "socket" and o.start is not None and height(o)[0] >= step]
+    moved: list[Override] = []
+    for override in sorted(later, key=height, reverse=True):
+        if not override.pinned or override.restacked or any(start_of(o) < stop_of(override) for o in moved):
+            moved.append(override)
+    if not any(override.pinned for override in moved):
+        return [replace(override, restacked=None) for override in moved]
+    return [replace(override, restacked=(step, place)) for place, override in enumerate(reversed(moved))]
+
+
+def height(override: Override) -> tuple[float, ...]:
+    """Its place in its link's stack."""
+    if override.via == "file":
+        return (override.order,)
+    return override.restacked or (start_of(override), math.inf, override.order)
+
+
+def start_of(override: Override) -> int:
+    assert override.start is not None
+    return override.start
+
+
+def stop_of(override: Override) -> float:
+    """The first step at which it is no longer in force."""
+    if override.start is None or override.duration is None:
+        return math.inf
+    return override.start + override.duration
+
+
+def in_force(overrides: Iterable[Override], step: int, live_links: Sequence[str]) -> list[Override]:
+    """Those that act on `step`, lowest first. `live_links` holds "file" and "socket", highest first."""
+    acting = [o for o in overrides if o.start is not None and o.start <= step < stop_of(o)]
+    return sorted(acting, key=lambda o: (-live_links.index(o.via), height(o), o.id))
+
+
+def weight(override: Override, step: int) -> float:
+    """How far its ramp has come, in (0, 1]."""
+    if override.over is None or (share := (step - start_of(override) + 1) / override.over) >= 1:
+        return 1.0
+    if override.shape == "cosine":
+        return (1 - math.cos(math.pi * share)) / 2
+    return math.sqrt(share) if override.shape == "sqrt" else share
+
+
+def ratios_of(rates: Sequence[float], otherwise: Sequence[float] = ()) -> Rates:
+    """Each group's share of the fastest. Where all are 0, those of `otherwise`, or else equal shares."""
+    fastest = max(rates)
+    if fastest > 0:
+        return [rate / fastest for rate in rates]
+    return ratios_of(otherwise) if len(otherwise) == len(rates) else [1.0] * len(rates)
+
+
+def with_fastest(rate: float, rates: Sequence[float], initial: Sequence[float]) -> Rates:
+    if len(rates) == 1:
+        return [rate]
+    return [rate * ratio for ratio in ratios_of(rates, initial)]
+
+
+def aimed_at(override: Override | None, rates: Sequence[float]) -> float | None:
+    """The rate that an override speaks of: its group's, or the fastest."""
+    if override is None or override.group is None:
+        return max(rates, default=None)
+    return rates[override.group] if override.group < len(rates) else None
+
+
+def apply(
+    override: Override, step: int, rates: Rates, initial: Sequence[float], followed: Schedule | None = None
+) -> Rates:
+    """The rates above `override`, given those beneath it."""
+    share = 1.0 if override.over is None else weight(override, step)
+    group = override.group
+    if override.kind == "scale":
+        factor = override.value if share == 1 else 1 + (override.value - 1) * share
+        if group is None:
+            return [rate * factor for rate in rates]
+        target = rates[group] * factor
+    else:
+        target = override.value if followed is None else followed.rate(step)
+        if share < 1:
+            origin = override.origin
+            if origin is None:
+                origin = max(rates) if group is None else rates[group]
+            target = origin + (target - origin) * share
+        if group is None:
+            return with_fastest(target, rates, initial)
+    return [*rates[:group], target, *rates[group + 1 :]]
+
+
+def clamped(rates: Rates, max_lr: float | None, acting: Iterable[Override]) -> Rates:
+    if max_lr is None or max(rates) <= max_lr:
+        return rates
+    aims = {override.group for override in acting}
+    if aims == {None}:
+        return with_fastest(max_lr, rates, ())
+    return [min(rate, max_lr) if aims & {None, group} else rate for group, rate in enumerate(rates)]
+
+
+def covers(upper: Override, lower: Override, groups: int) -> bool:
+    """Whether `upper`, lying above `lower`, decides that rate whatever `lower` says."""
+    return upper.kind != "scale" and (upper.group in (None, lower.group) or groups == 1)
+
+
+def hidden_by(
+    override: Override, acting: Sequence[Override], links: Iterable[tuple[str, bool]], groups: int
+) -> str | None:
+    """The kind of the higher link that hides `override`. `links` are (kind, answers), highest first."""
+    for kind, answers in links:
+        if kind == override.via:
+            return None
+        if answers or any(o.via == kind and covers(o, override, groups) for o in acting):
+            return kind
+    return None
+
+
+def bind_followed(data: Mapping[str, Any] | None, progress: Progress) -> Schedule:
+    """The schedule of a `follow`. It carries its own peak and units."""
+    chain = from_data(data or {})
+    if any(link.kind == "plateau" for link in chain.links):
+        raise Refused(
+            "a followed schedule cannot hold a plateau link",
+            "Remove that link, or put it in the chain that attach() gets.",
+        )
+    return chain._bind(None, progress=progress)

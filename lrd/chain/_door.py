@@ -1,0 +1,19 @@
+"""The private names that the rest of lrd may use. Nothing outside this package imports its other files."""
+
+from lrd.chain._data import SETTINGS, from_data, to_data
+from lrd.chain._keyframes import Track
+from lrd.chain._link import Formula, Modifier, Progress
+from lrd.chain._plateau import Counters
+from lrd.chain._schedule import Schedule
+
+__all__ = [
+    "SETTINGS",
+    "Counters",
+    "Formula",
+    "Modifier",
+    "Progress",
+    "Schedule",
+    "Track",
+    "from_data",
+    "to_data",
+]

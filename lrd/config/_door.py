@@ -1,0 +1,17 @@
+"""The private names that the rest of lrd may use. Nothing outside this package imports its other files."""
+
+from lrd.config._load import load_followed, load_source
+from lrd.config._optimizer import OptimizerConfig, read_optimizer, truth
+from lrd.config._source import ScheduleFile
+from lrd.config._toml import converted, to_toml
+
+__all__ = [
+    "OptimizerConfig",
+    "ScheduleFile",
+    "converted",
+    "load_followed",
+    "load_source",
+    "read_optimizer",
+    "to_toml",
+    "truth",
+]

@@ -1,0 +1,142 @@
+"""The commands that change the rate."""
+
+import re
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from lrd._errors import Unreachable
+from lrd._text import plain
+from lrd.control import Control
+from lrd.ctl.commands.options import json_option, print_json, run_option
+from lrd.protocol import Reply, Shape
+
+_Decorator = Callable[[Any], Any]
+_NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
+
+_RAMP = click.option("--over", metavar="N", help="Ramp there over N updates (or 2ep, 5%).")
+_TIMING: list[_Decorator] = [
+    click.option("--at", metavar="STEP|+N", help="Start at that step, or N updates from now."),
+    click.option(
+        "--shape",
+        metavar="|".join(get_args(Shape)),
+        shell_complete=lambda context, option, typed: [s for s in get_args(Shape) if s.startswith(typed)],
+        help="The ramp's shape.  [default: linear]",
+    ),
+    click.option("--for", "duration", metavar="N", help="End after N updates, the ramp included."),
+    click.option("--group", metavar="INDEX|NAME", help="Change only this parameter group."),
+]
+_COMMON: list[_Decorator] = [
+    run_option,
+    click.option("--reason", metavar="TEXT", help="Why, for the history."),
+    click.option("--force", is_flag=True, help="Allow more than 3 times the run's peak rate."),
+    click.option("--dry-run", is_flag=True, help="Check it and show the result, but change nothing."),
+    click.option("--timeout", metavar="SECONDS", help="Wait this long.  [default: 10, or four steps]"),
+    click.option("--no-wait", is_flag=True, help="Return once the change is stored."),
+    json_option,
+]
+
+
+class _Change(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # A negative value deserves its own refusal, not "no such option".
+        if args and _NEGATIVE.match(args[0]):
+            args = [*args[1:], "--", args[0]]
+        return super().parse_args(ctx, args)
+
+
+def _change(name: str, *own: _Decorator) -> Callable[[Callable[..., Reply]], click.Command]:
+    def make(send: Callable[..., Reply]) -> click.Command:
+        def run(as_json: bool, no_wait: bool, **options: Any) -> None:
+            try:
+                with Control() as control:
+                    reply = send(control, wait=not no_wait, **options)
+            except KeyboardInterrupt:
+                raise Unreachable(
+                    "interrupted, so the outcome is unknown", "`lrctl status` shows it."
+                ) from None
+            _show(reply, as_json)
+            waiting = reply.outcome == "outranked" or (reply.outcome == "pending" and not no_wait)
+            click.get_current_context().exit(3 if waiting else 0)
+
+        for decorator in reversed([*own, *_COMMON]):
+            run = decorator(run)
+        return click.command(name, cls=_Change, help=send.__doc__)(run)
+
+    return make
+
+
+def _show(reply: Reply, as_json: bool) -> None:
+    if as_json:
+        print_json(reply)
+    else:
+        click.echo(f"{reply.run}: {plain(reply.message)}")
+        for note in reply.notes:
+            click.echo(f"note: {plain(note)}")
+
+
+@_change("set", click.argument("rate"), _RAMP, *_TIMING)
+def set_rate(control: Control, rate: str, **options: Any) -> Reply:
+    """Use RATE from the next update until it is cleared.
+
+    RATE is that of the fastest parameter group; the others keep their ratio to it.
+
+    \b
+      lrctl set 1e-4 --reason "loss spike"
+      lrctl set 1e-4 --over 200 --for 2ep
+    """
+    return control.set(rate, **options)
+
+
+@_change("scale", click.argument("factor"), _RAMP, *_TIMING)
+def scale(control: Control, factor: str, **options: Any) -> Reply:
+    """Multiply the rate by FACTOR, while the schedule goes on beneath.
+
+    \b
+      lrctl scale 0.5 --for 1000
+      lrctl scale 0 --group backbone
+    """
+    return control.scale(factor, **options)
+
+
+@_change(
+    "cooldown",
+    click.argument("length"),
+    click.option("--to", default="0", metavar="RATE", help="The rate to end on.  [default: 0]"),
+    *_TIMING,
+)
+def cooldown(control: Control, length: str, **options: Any) -> Reply:
+    """Ramp from the present rate to 0 over LENGTH updates, and hold it. The run does not stop.
+
+    \b
+      lrctl cooldown 2000 --shape sqrt
+      lrctl cooldown 10% --to 1e-6 --at 50000
+    """
+    return control.cooldown(length, **options)
+
+
+@_change("follow", click.argument("file", type=click.Path(readable=False)), _RAMP, *_TIMING)
+def follow(control: Control, file: str, **options: Any) -> Reply:
+    """Use the schedule in FILE, at the run's own step. FILE is read once, now.
+
+    \b
+      lrctl preview longer.toml
+      lrctl follow longer.toml --over 500
+    """
+    return control.follow(file, **options)
+
+
+@_change("undo")
+def undo(control: Control, **options: Any) -> Reply:
+    """End the last override that was sent and has not expired. The signal file stays in force."""
+    return control.undo(**options)
+
+
+@_change("clear", click.argument("id", required=False))
+def clear(control: Control, id: str | None, **options: Any) -> Reply:
+    """Go back to the schedule: end every override, and retire the signal file.
+
+    With an ID from `lrctl status`, or the start of one, end only that override.
+    """
+    return control.clear(id, **options)

@@ -1,0 +1,140 @@
+"""`lrctl doctor`: whether a change would reach a run, and if not, what to do."""
+
+import os
+import platform
+import shlex
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import click
+import zmq
+
+from lrd import __version__
+from lrd._errors import LrdError, Refused, Unreachable
+from lrd._net.endpoint import SOCKET_NAME, Endpoint, home, listens
+from lrd.control import Control
+from lrd.ctl.commands.options import json_option, print_json
+from lrd.ctl.host import checks
+from lrd.ctl.host.checks import RESTART, Finding, failed, passed
+from lrd.daemon.store.home import LOCK_NAME, lock_holder
+from lrd.protocol import Pong
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Check the daemon, versions, socket, permissions, journal and file watching.
+
+    Each failure comes with its remedy, and makes the exit status 1. It repairs nothing.
+    """
+    findings = list(_examine())
+    if as_json:
+        print_json(findings)
+    else:
+        for finding in findings:
+            _show(finding)
+    sys.exit(0 if all(finding.ok for finding in findings) else 1)
+
+
+def _show(finding: Finding) -> None:
+    verdict = f"{'ok' if finding.ok else 'FAILED':6}"
+    if not os.environ.get("NO_COLOR"):
+        verdict = click.style(verdict, fg="green" if finding.ok else "red")
+    click.echo(f"{verdict}  {finding.check:11}  {finding.detail}")
+    if finding.remedy:
+        click.echo(f"{'':21}{finding.remedy}")
+
+
+def _examine() -> Iterator[Finding]:
+    try:
+        endpoint = Endpoint()
+    except Refused as refusal:
+        yield failed("daemon", refusal.cause, refusal.remedy)
+        yield _versions(None)
+        return
+    finding, pong = _daemon(endpoint)
+    yield finding
+    yield _versions(pong)
+    if endpoint.path is not None:
+        yield checks.socket_file(endpoint.path)
+    if (folder := _visible_home(endpoint)) is not None:
+        signals = _signals(folder, pong)
+        yield checks.permissions(folder, signals)
+        yield checks.journal(folder, pong)
+        yield checks.watching(signals, pong)
+    elif pong is not None:
+        yield from checks.hearsay(pong)
+
+
+def _daemon(endpoint: Endpoint) -> tuple[Finding, Pong | None]:
+    try:
+        endpoint.probe()
+    except Unreachable as absence:
+        return failed("daemon", absence.cause, _under_another_name() or absence.remedy), None
+    try:
+        with Control() as control:
+            pong = control._ping()
+    except LrdError as error:
+        remedy = _if_silent(endpoint) if isinstance(error, Unreachable) else error.remedy
+        return failed("daemon", error.cause, remedy), None
+    parts = [f"pid {pong.pid} answers at {endpoint.address}", f"connected runs: {pong.connected_runs:,}"]
+    if endpoint.key is not None:
+        parts.append(f"it accepts the key {endpoint.key.name}")
+    elif pong.listen is not None:
+        parts.append(f"it also listens on {pong.listen}")
+    return passed("daemon", "; ".join(parts)), pong
+
+
+def _if_silent(endpoint: Endpoint) -> str:
+    pid = endpoint.path and lock_holder(endpoint.path.parent)
+    if not pid:
+        return "It is frozen or stuck. Run `lrctl doctor` on its host. Training goes on meanwhile."
+    try:
+        stopped = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
+    except OSError:
+        stopped = False
+    if stopped:
+        return f"It is suspended (Ctrl-Z or SIGSTOP). Run: kill -CONT {pid}"
+    return f"It is stuck, perhaps on a disk or on its log. Kill it (pid {pid}) and start it; nothing is lost."
+
+
+def _under_another_name() -> str | None:
+    """The default home names the host, so a host that is renamed loses sight of its daemon."""
+    if os.environ.get("LRD_HOME") or os.environ.get("LRD_ENDPOINT"):
+        return None
+    try:
+        other = next((path for path in home().parent.glob(f"*/{SOCKET_NAME}") if listens(path)), None)
+    except OSError:
+        return None
+    if other is None:
+        return None
+    return f"One runs under another name of this host. Run: export LRD_HOME={shlex.quote(str(other.parent))}"
+
+
+def _versions(pong: Pong | None) -> Finding:
+    if pong is not None and pong.version != __version__:
+        detail = f"the daemon is lrd {pong.version}, and this lrctl is {__version__}"
+        return failed("versions", detail, f"Install the same release for both. {RESTART}")
+    try:
+        torch = f"torch {metadata.version('torch')}"
+    except metadata.PackageNotFoundError:
+        torch = "no torch (only trainers need it)"
+    others = f"Python {platform.python_version()}, libzmq {zmq.zmq_version()}, {torch}"
+    return passed("versions", f"lrd {__version__}{' on both sides' * (pong is not None)}, {others}")
+
+
+def _visible_home(endpoint: Endpoint) -> Path | None:
+    """None if this process sees only the socket: over TCP, or mounted alone into a container."""
+    if endpoint.path is None:
+        return None
+    folder = endpoint.path.parent
+    return folder if folder == home() or os.path.lexists(folder / LOCK_NAME) else None
+
+
+def _signals(folder: Path, pong: Pong | None) -> Path:
+    if pong is None:
+        return folder / "signals"
+    signals = Path(pong.signals)  # a container may have the home under another path
+    return folder / signals.relative_to(pong.home) if signals.is_relative_to(pong.home) else signals

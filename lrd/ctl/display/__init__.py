@@ -1,0 +1,1 @@
+"""Answers as people see them: tables, charts, pictures and the live screen. It changes no run by itself."""

@@ -1,0 +1,158 @@
+"""Laying out `lrctl watch`. What matters most gets its lines first, and the chart takes the rest."""
+
+import time
+
+from rich.console import Console, Group, RenderableType
+from rich.segment import Segment, SegmentLines
+from rich.table import Table
+from rich.text import Text
+
+from lrd._errors import Unreachable
+from lrd._text import rate_text
+from lrd.ctl.display import panels, render
+from lrd.ctl.display.feed import News, OneRun, View
+from lrd.protocol import RunSummary, Status
+
+_Lines = list[list[Segment]]
+
+_PAGE_CHART_HEIGHT = 16
+_GOOD_CHART_HEIGHT = 11
+_WHOLE_TABLE, _TWO_COLUMNS = 76, 160  # widths
+_MOST_PROBLEMS = 2
+
+
+def page(console: Console, view: View) -> RenderableType:
+    """For a pipe or a file: everything, once."""
+    if not isinstance(view, OneRun):
+        return render.runs_table(view) if view else render.text(render.NO_RUNS)
+    status, curve = view
+    parts: list[RenderableType] = [render.status_page(status), ""]
+    parts += [*panels.panels(curve, console.width, _PAGE_CHART_HEIGHT, console.encoding)]
+    parts += [panels.legend(curve, console.encoding)]
+    if curve.marks:
+        parts += ["", panels.changes(curve.marks, len(curve.marks))]
+    return Group(*parts)
+
+
+def screen(console: Console, news: News, recent: bool) -> RenderableType:
+    width, height = console.size
+    view, footer = news.view, Text("q quits", "dim")
+    lines = _wrapped(console, _trouble(news), width) if news.trouble else []
+    room = height - len(lines) - (height > 5)
+    if isinstance(view, OneRun):
+        lines += _one_run(console, view, width, room, recent)
+        if width >= panels.SMALLEST[0] and height >= 12:
+            footer.append(f", z {'whole run' if recent else 'zooms in'}")
+            footer = Text.assemble(footer, "   ", panels.legend(view.curve, console.encoding))
+    elif view:
+        lines += _runs(console, view, width, room)
+    elif not news.trouble:
+        words = "Asking the daemon..." if view is None else f"{render.NO_RUNS} Waiting for one."
+        lines += _wrapped(console, Text(words), width)
+    if height > 5:
+        lines = [*lines, *[[]] * height][: height - 1] + _cropped(console, footer, width)
+    return SegmentLines(lines[:height], new_lines=True)
+
+
+def _trouble(news: News) -> Text:
+    error = news.trouble
+    if news.view is not None and isinstance(error, Unreachable):
+        age = render.ago(time.monotonic() - news.heard)
+        return Text(f"The daemon does not answer. Waiting for it; this view is from {age}.", "bold red")
+    return render.text(f"Waiting: {error}", "yellow")
+
+
+def _runs(console: Console, runs: list[RunSummary], width: int, height: int) -> _Lines:
+    shown = min(len(runs), max(height, 1))
+    while True:
+        table = render.runs_table(runs[:shown])
+        lines = (_wrapped if width >= _WHOLE_TABLE else _cropped)(console, table, width)
+        if shown < len(runs):
+            lines += _cropped(console, Text(f"and {len(runs) - shown:,} more: lrctl runs"), width)
+        if len(lines) <= height or shown == 1:
+            return lines
+        shown = max(1, min(shown - 1, shown * height // len(lines)))  # a long name takes several lines
+
+
+def _one_run(console: Console, view: OneRun, width: int, height: int, recent: bool) -> _Lines:
+    status, curve = view
+    problems = [render.problem(problem) for problem in status.problems[:_MOST_PROBLEMS]]
+    head = _cropped(console, Group(render.headline(status), _figures(view), *problems), width)
+    spare = height - len(head)
+    details = _details(console, view, width, spare - max(_GOOD_CHART_HEIGHT, spare * 2 // 3))
+    if width < panels.SMALLEST[0] or spare - len(details) < panels.SMALLEST[1]:
+        return head + _details(console, view, width, spare)
+    chart = panels.panels(curve, width, spare - len(details), console.encoding, recent)
+    return head + _cropped(console, Group(*chart), width) + details
+
+
+def _details(console: Console, view: OneRun, width: int, wanted: int) -> _Lines:
+    """The chain and what comes next, then as many of the last changes as make `wanted` lines."""
+    status, curve = view
+    beside = width >= _TWO_COLUMNS and bool(curve.marks)
+    left = width // 2 if beside else width
+    chain, coming = render.chain(status), _coming(status, most=max(1, min(3, wanted - len(status.chain) - 2)))
+    chain.show_header = wanted > len(status.chain) + 6
+    lines = _cropped(console, chain, left - 2 * beside) + _cropped(console, coming, left - 2 * beside)
+    rows = wanted if beside else wanted - len(lines)
+    if not curve.marks or rows < 1:
+        return lines
+    changes = panels.changes(curve.marks, rows)
+    if not beside:
+        return _cropped(console, changes, width) + lines
+    right = _cropped(console, changes, width - left)
+    lines, right = (Segment.set_shape(part, left, max(len(lines), len(right))) for part in (lines, right))
+    return [one + other for one, other in zip(lines, right, strict=True)]
+
+
+def _figures(view: OneRun) -> Text:
+    status, curve = view
+    parts = [f"{rate_text(status.lr)} from {status.source}"]
+    last = next((p for p in reversed(curve.points) if p.loss is not None or p.non_finite), None)
+    if last is not None:
+        parts.append("loss NaN or inf" if last.non_finite else f"loss {last.loss:.4g}")
+    if status.state == "running" and (pace := status.step_seconds):
+        parts.append(f"{pace:.3g} s a step" if pace > 1 else f"{1 / pace:,.{int(pace > 0.1)}f} steps/s")
+    line = Text(f"{'lr':{len(status.run) + 2}}{', '.join(parts)}")
+    line.highlight_words(["loss NaN or inf"], "bold red")
+    return line
+
+
+def _coming(status: Status, most: int) -> Table:
+    events: list[tuple[int, str]] = []
+    for override in status.overrides:
+        name = f"{override.text.partition(' --')[0]} ({override.id})"
+        if override.state in ("pending", "scheduled"):
+            events.append((override.start or status.step, f"{name} starts"))
+        if override.ramp_end is not None and override.ramp_end >= status.step:
+            events.append((override.ramp_end, f"{name} ends its ramp"))
+        if override.end is not None:
+            events.append((override.end, f"{name} ends"))
+    if status.total_steps is not None and status.total_steps > status.step and status.state == "running":
+        events.append((status.total_steps, "the run's planned end"))
+    rows = [
+        [render.text("  next" * (not index), "yellow"), f"step {step:,}{_eta(status, step)}: {what}"]
+        for index, (step, what) in enumerate(sorted(events)[:most])
+    ]
+    return render.table(["", ""], rows)
+
+
+def _eta(status: Status, step: int) -> str:
+    if status.state != "running" or not status.step_seconds or step <= status.step:
+        return ""
+    return f", in {render.span((step - status.step) * status.step_seconds)}"
+
+
+def _wrapped(console: Console, content: RenderableType, width: int) -> _Lines:
+    return console.render_lines(content, console.options.update_width(width).reset_height(), pad=False)
+
+
+def _cropped(console: Console, content: RenderableType, width: int) -> _Lines:
+    """A line for a line, so that heights can be counted. One that is too long ends in an ellipsis."""
+    lines = []
+    for line in _wrapped(console, content, 4000):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        text.truncate(max(width, 1), overflow="crop" if console.options.ascii_only else "ellipsis")
+        lines.append(list(text.render(console)))
+    return lines

@@ -1,0 +1,162 @@
+"""A run's rate above its loss, with each change numbered and listed beneath. For `lrctl plot`."""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+from lrd._text import rate_text
+from lrd.ctl.display.render import label
+from lrd.ctl.display.series import Series, Stroke, series, values
+from lrd.protocol import Curve, Mark, Status
+
+_WIDTH, _CHARTS_HEIGHT, _ROW_HEIGHT = 9.0, 5.2, 0.19  # inches
+_BADGE_CHARACTERS = 90  # how many fit across the chart
+_ROW_CHARACTERS = 112
+_MOST_ROWS = 100
+_POINTS = 512  # stretches of one length, or the noise would seem to change along the run
+_BLUE, _GREEN, _PURPLE, _RED, _GREY = "#1668b8", "#1a7f4b", "#8a3ea8", "#d1242f", "#777777"
+_SETTINGS = {
+    "text.parse_math": False,  # a reason is plain text
+    "svg.fonttype": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.fontsize": 9,
+}
+
+
+def picture(status: Status, curve: Curve, kind: str) -> bytes:
+    # "default" first, since a matplotlibrc may hand all text to TeX.
+    with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        buffer = io.BytesIO()
+        figure(status, curve).savefig(buffer, format=kind)
+        return buffer.getvalue()
+
+
+def figure(status: Status, curve: Curve) -> Figure:
+    data, rows = series(curve, _POINTS), _rows(curve.marks)
+    has_loss = bool(values(data.loss) or data.non_finite)
+    heights = [_CHARTS_HEIGHT * (1 if has_loss else 0.65), _ROW_HEIGHT * (len(rows) + 1)]
+    page = Figure(figsize=(_WIDTH, sum(heights)), dpi=110, layout="constrained")
+    grid = page.add_gridspec(2, 1, height_ratios=heights, hspace=0)
+    upper, lower = page.add_subfigure(grid[0]), page.add_subfigure(grid[1])
+    charts = list(upper.subplots(1 + has_loss, 1, sharex=True, squeeze=False)[:, 0])
+    title = f"{status.run}: {status.state}, step {status.step:,}" + ", no loss recorded" * (not has_loss)
+    charts[0].set_title(title, loc="left", fontweight="bold", pad=24 if rows else 8)
+    _rate(charts[0], data)
+    if has_loss:
+        _loss(charts[1], data)
+    for axes in charts:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=1.5, borderpad=0)
+    upper.align_ylabels()
+    left, right = data.steps
+    charts[-1].set(xlabel="step", xlim=(left - (right - left) / 100, right + (right - left) / 100))
+    charts[-1].xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+    charts[-1].xaxis.set_major_formatter("{x:,.0f}")
+    _number(charts, curve.marks)
+    for index, row in enumerate(rows):
+        lower.text(0.03, 1 - (index + 0.5) / (len(rows) + 1), row, family="monospace", size=9, va="top")
+    return page
+
+
+def _rate(axes: Axes, data: Series) -> None:
+    axes.plot(*_xy(data.scheduled), color=_GREY, linestyle="--", linewidth=1.3, label="scheduled")
+    axes.plot(*_xy(data.used), color=_BLUE, linewidth=2, label="used", marker=_dot(data.used), clip_on=False)
+    peak = max(values(data.used, data.scheduled), default=0) or 1
+    if data.rate_knee:
+        decades = range(math.floor(math.log10(data.rate_knee)), math.floor(math.log10(peak)) + 1)
+        axes.set_yscale("symlog", linthresh=10.0 ** decades[0], linscale=len(decades) / 8)
+        multiples = (1, 3) if len(decades) < 4 else (1,)
+        axes.set_yticks([0, *(m * 10.0**d for d in decades[:: 1 + len(decades) // 8] for m in multiples)])
+    axes.set(ylabel="learning rate", ylim=(0, peak * (1.6 if data.rate_knee else 1.08)))
+    axes.yaxis.set_major_formatter(lambda rate, _: _short(rate))
+
+
+def _loss(axes: Axes, data: Series) -> None:
+    if data.highest_loss != data.loss:
+        axes.plot(*_xy(data.highest_loss), color=_GREEN, alpha=0.45, linewidth=0.8, label="highest")
+    axes.plot(*_xy(data.loss), color=_GREEN, linewidth=1.3, label="mean", marker=_dot(data.loss))
+    if data.non_finite:
+        top, across = [0.97] * len(data.non_finite), axes.get_xaxis_transform()
+        axes.plot(data.non_finite, top, "x", color=_RED, transform=across, label="NaN or inf")
+    if data.loss_log:
+        axes.set_yscale("log")
+        low, high = axes.get_ylim()
+        if high < 1000 * low:
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if high < 30 * low else (1, 3)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set_ylabel("loss")
+
+
+def _number(charts: Sequence[Axes], marks: Sequence[Mark]) -> None:
+    """A line for each change, and a badge above it. Changes too close for one each share a badge."""
+    left, right = charts[0].get_xlim()
+    character = (right - left) / _BADGE_CHARACTERS
+    groups: list[list[int]] = []
+    free = -math.inf
+    for number, mark in enumerate(marks, start=1):
+        if mark.step < free:
+            groups[-1].append(number)
+        else:
+            groups.append([number])
+        # A badge is centred on its first change, so leave room for the widest that the next can become.
+        widest = 2 * len(str(len(marks))) + 1
+        free = marks[groups[-1][0] - 1].step + character * ((len(_badge(groups[-1])) + widest) / 2 + 1.5)
+    for axes in charts:
+        steps, faint = [mark.step for mark in marks], max(0.1, min(0.6, 6 / (len(marks) or 1)))
+        axes.vlines(
+            steps, 0, 1, _PURPLE, linewidth=0.8, alpha=faint, zorder=1, transform=axes.get_xaxis_transform()
+        )
+    for group in groups:
+        charts[0].annotate(
+            _badge(group),
+            (marks[group[0] - 1].step, 1),
+            (0, 5),
+            xycoords=("data", "axes fraction"),
+            textcoords="offset points",
+            ha="center",
+            size=8,
+            color="white",
+            fontweight="bold",
+            bbox={"boxstyle": "round,pad=0.25", "color": _PURPLE},
+        )
+
+
+def _badge(numbers: Sequence[int]) -> str:
+    return str(numbers[0]) if len(numbers) == 1 else f"{numbers[0]}–{numbers[-1]}"
+
+
+def _rows(marks: Sequence[Mark]) -> list[str]:
+    rows = []
+    for number, mark in enumerate(marks, start=1):
+        step = f"{mark.step:,}".rjust(len(f"{marks[-1].step:,}"))
+        rates = f"{rate_text(mark.previous_lr):>8} → {rate_text(mark.lr):8}"
+        row = f"{number:{len(str(len(marks)))}}  step {step}  {rates}  {label(mark)}"
+        rows.append(row if len(row) <= _ROW_CHARACTERS else row[: _ROW_CHARACTERS - 1] + "…")
+    if len(rows) > _MOST_ROWS:
+        half = _MOST_ROWS // 2
+        rows[half:-half] = [f"… {len(rows) - _MOST_ROWS:,} more: `lrctl history` lists them"]
+    return rows
+
+
+def _xy(line: Stroke) -> tuple[list[int], list[float]]:
+    return [step for step, _ in line], [math.nan if value is None else value for _, value in line]
+
+
+def _short(rate: float) -> str:
+    """As people type it: 3e-4."""
+    digits, _, exponent = f"{rate:.2e}".partition("e")
+    return f"{float(digits):g}e{int(exponent)}" if rate else "0"
+
+
+def _dot(line: Stroke) -> str:
+    return "o" if len(values(line)) == 1 else ""

@@ -1,0 +1,1 @@
+"""What `lrctl` does on this host without a daemon: checks, the systemd unit and the demo's sandbox."""

@@ -1,0 +1,174 @@
+"""From what an operator asked for to an override: first checked by itself, then fitted to a run."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, cast, get_args
+
+from msgspec.structs import replace
+
+from lrd import protocol
+from lrd._errors import Refused, suggest
+from lrd._positions import Position, Units, position
+from lrd._steering.stack import bind_followed
+from lrd._text import non_negative, plain, quoted
+from lrd.chain._door import Progress, from_data, to_data
+from lrd.protocol import Facts, Override, Shape, Via
+
+
+@dataclass(frozen=True)
+class OverrideDraft:
+    kind: Literal["set", "scale", "follow"]
+    value: float
+    text: str  # one spelling for one meaning
+    schedule: dict[str, Any] | None
+    at: Position | None
+    relative: bool
+    over: Position | None
+    shape: Shape
+    duration: Position | None
+    group: int | str | None
+    force: bool
+    pinned: bool
+    reason: str | None
+
+    def fit(self, facts: Facts, *, key: str, via: Via, order: int, author: str | None) -> Override:
+        units = Units(facts.steps_per_epoch, facts.total_steps)
+        at = None if self.at is None else units.steps(self.at, "--at")
+        value, schedule = (self.value, None) if self.schedule is None else _fit_schedule(self.schedule, facts)
+        return Override(
+            id=key,
+            via=via,
+            kind=self.kind,
+            value=value,
+            order=order,
+            text=self.text,
+            schedule=schedule,
+            at=None if self.relative else at,
+            delay=(at or 0) if self.relative else 0,
+            over=_length(self.over, "--over", units),
+            shape=self.shape,
+            duration=_length(self.duration, "--for", units),
+            group=None if self.group is None else _group_index(self.group, facts.groups),
+            force=self.force,
+            pinned=self.pinned,
+            author=author,
+            reason=self.reason,
+        )
+
+
+def check_reason(reason: str | None) -> str | None:
+    if reason is not None and len(reason) > protocol.MAX_REASON:
+        raise Refused(f"the reason has {len(reason):,} characters, and the limit is 1,000", "Shorten it.")
+    return reason or None
+
+
+def draft_of(request: protocol.Timed) -> OverrideDraft:
+    over = _optional_length(request.over, "--over")
+    given_duration = request.duration_alias if request.duration is None else request.duration
+    duration = _optional_length(given_duration, "--for")
+    relative = isinstance(request.at, str) and request.at.strip().startswith("+")
+    at = None if request.at is None else position(request.at, "--at")
+    group = request.group.strip() if isinstance(request.group, str) else request.group
+    options = {
+        "at": None if at is None else f"{'+' * relative}{at}",
+        "over": over,
+        "shape": None
+        if request.shape is None or request.shape.lower() == "linear"
+        else request.shape.lower(),
+        "for": duration,
+        "group": group,
+    }
+    kind: Literal["set", "scale", "follow"] = "set"
+    value, schedule = 0.0, None
+    if isinstance(request, protocol.Set):
+        value = non_negative(request.lr, "the rate")
+        text = f"set {_short(value)}"
+    elif isinstance(request, protocol.Scale):
+        kind, value = "scale", non_negative(request.factor, "the factor")
+        text = f"scale {_short(value)}"
+    elif isinstance(request, protocol.Cooldown):
+        if over is not None:
+            raise Refused("a cooldown's length is its ramp, so it takes no --over", "Leave --over out.")
+        value, over = non_negative(request.to, "--to"), _optional_length(request.length, "the length")
+        text = f"cooldown {over}" + (f" --to {_short(value)}" if value else "")
+    else:
+        assert isinstance(request, protocol.Follow)
+        kind, schedule, text = "follow", request.schedule, f"follow {plain(request.name[:200])}"
+    text += "".join(
+        f" --{name} {plain(str(given)[:200])}" for name, given in options.items() if given is not None
+    )
+    return OverrideDraft(
+        kind=kind,
+        value=value,
+        text=text + " --force" * request.force,
+        schedule=schedule,
+        at=at,
+        relative=relative,
+        over=over,
+        shape=_shape(request.shape, over),
+        duration=duration,
+        group=group,
+        force=request.force,
+        pinned=isinstance(request, protocol.Cooldown) or at is not None or duration is not None,
+        reason=check_reason(request.reason),
+    )
+
+
+def _short(value: float) -> str:
+    """The shortest text that reads back as `value`: 0.5, 1e-4, 20."""
+    if 0 < value < 0.01:
+        text = next(text for digits in range(17) if float(text := f"{value:.{digits}e}") == value)
+    else:
+        text = repr(value).removesuffix(".0")
+    return text.replace("e-0", "e-").replace("e+", "e")
+
+
+def _optional_length(value: object, name: str) -> Position | None:
+    length = None if value is None else position(value, name)
+    if length in (0, "0ep", "0%"):
+        raise Refused(f"{name} cannot be 0", "Give a length of at least one step.")
+    return length
+
+
+def _length(length: Position | None, name: str, units: Units) -> int | None:
+    if length is None:
+        return None
+    if (steps := units.steps(length, name)) < 1:
+        raise Refused(f"{name} {length} is less than one step", "Give a longer length.")
+    return steps
+
+
+def _shape(shape: str | None, over: Position | None) -> Shape:
+    if shape is None:
+        return "linear"
+    if shape.lower() not in get_args(Shape):
+        raise Refused(f"unknown shape {quoted(shape)}", suggest(shape, get_args(Shape)))
+    if over is None:
+        raise Refused("--shape describes a ramp, and there is none", "Add --over N, or leave --shape out.")
+    return cast(Shape, shape.lower())
+
+
+def _group_index(group: int | str, names: tuple[str | None, ...]) -> int:
+    text = str(group)
+    named = [index for index, name in enumerate(names) if name == group]
+    named = named or [index for index in range(len(names)) if str(index) == text]
+    named = named or [index for index, name in enumerate(names) if name and name.lower() == text.lower()]
+    if len(named) == 1:
+        return named[0]
+    listed = ", ".join(f"{index} ({plain(name)})" if name else str(index) for index, name in enumerate(names))
+    cause = f"several groups are named {quoted(group)}" if named else f"there is no group {quoted(group)}"
+    raise Refused(cause, f"Give one of these by index or name: {listed}.")
+
+
+def _fit_schedule(data: dict[str, Any], facts: Facts) -> tuple[float, dict[str, Any]]:
+    """Its peak, and the schedule with the run's base rate and units filled in where it has none."""
+    chain = from_data(data)
+    fitted = to_data(
+        replace(
+            chain,
+            lr=facts.base if chain.lr is None else chain.lr,
+            steps_per_epoch=chain.steps_per_epoch or facts.steps_per_epoch,
+            total_steps=chain.total_steps or facts.total_steps,
+            signal_file=None,
+        )
+    )
+    return bind_followed(fitted, Progress()).peak, fitted

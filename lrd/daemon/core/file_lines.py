@@ -1,0 +1,58 @@
+"""What a signal file's content does to a run. No I/O."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from lrd._errors import Refused
+from lrd.daemon.core.commands import check_additions, missing_ranks, override_id
+from lrd.daemon.core.run import Entry, Run
+from lrd.daemon.core.signal_text import SignalLine
+from lrd.protocol import Override
+
+
+def put_in_force(
+    run: Run, lines: Sequence[SignalLine], stamp: str | None, author: str | None, now: float
+) -> None:
+    """Make the run's file overrides those of `lines`. A line that was there before goes on as it was."""
+    record = run.record
+    ids = {
+        line.key: record.lines.get(line.key) or override_id(record.lineage, record.revision, now, line.key)
+        for line in lines
+    }
+    places = {key: place for place, key in enumerate(ids.values())}
+    new = [(line, ids[line.key]) for line in lines if line.key not in record.lines]
+    added = [_fit(run, line, key, places[key], author) for line, key in new]
+    moved = {
+        key: replace(run.live[key].override, order=places[key], reason=line.draft.reason)
+        for line in lines
+        if (key := ids[line.key]) in run.live
+    }
+    if added:
+        if record.facts.missing_ranks:
+            raise Refused(missing_ranks(record.facts), "The file applies once they have.")
+        check_additions(run, [*(o for o in run.overrides if o.via == "socket"), *moved.values()], added)
+
+    revision = run.revise()
+    record.lines, record.file_stamp, record.file_revision = ids, stamp, revision
+    for key, entry in list(run.live.items()):
+        if key in moved:
+            if moved[key] != entry.override:
+                run.keep(replace(entry, override=moved[key]))
+        elif entry.override.via == "file":
+            run.end(entry, "file", author)
+            text = f"remove {entry.override.text}"
+            run.note(
+                now, "withdrawn", None, id=key, step=record.facts.step, via="file", author=author, text=text
+            )
+    for override in added:
+        record.problems = []
+        run.keep(Entry(override, revision))
+        run.note(now, "accepted", override, step=record.facts.step)
+
+
+def _fit(run: Run, line: SignalLine, key: str, place: int, author: str | None) -> Override:
+    try:
+        return line.draft.fit(run.record.facts, key=key, via="file", order=place, author=author)
+    except Refused as refusal:
+        raise refusal._at(f"line {line.number}") from None

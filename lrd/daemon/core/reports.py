@@ -1,0 +1,239 @@
+"""What a trainer's messages do to a run: confirmations, resumes and rollbacks. No I/O."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from lrd._errors import Refused
+from lrd._steering import stack
+from lrd._text import plain, rate_text
+from lrd.daemon.core.run import Entry, Run, Ticket
+from lrd.protocol import Change, Drop, Facts, Hello, Liveness, Override, Reply, refusal
+
+_REMARKABLE_DROP = 1000
+_ENDINGS = {"clear": "cleared", "undo": "undone", "file": "removed from the signal file"}
+
+
+def check_facts(facts: Facts) -> None:
+    groups = len(facts.ratios)
+    if not groups or len(facts.scheduled) != groups or len(facts.groups) != groups or facts.step < 0:
+        raise Refused("the trainer's report does not add up", "Use the same lrd release on both sides.")
+
+
+def register(run: Run, hello: Hello, past: Mapping[str, Entry], known_run: bool, now: float) -> None:
+    """Merge what a trainer holds with what the daemon has: the union, less what an operator ended.
+
+    `past` has the ended entries that the trainer holds, and those whose window ran out.
+    """
+    record = run.record
+    resumed = hello.session != record.session
+    record.revision = max(record.revision, hello.revision)
+    revision = run.revise()
+    held = {override.id: override for override in hello.held}
+    if record.file_stamp is None:
+        inherited = {k: i for k, i in hello.lines.items() if not known_run or (i in held and i not in past)}
+        record.lines = inherited | record.lines
+
+    expired = [e for e in past.values() if resumed and e.ended == "expired" and _ran_out(run, e)]
+    candidates = [*run.overrides, *(entry.override for entry in expired)]
+    moved = stack.restacked(candidates, hello.first_step) if resumed else []
+
+    for key, override in held.items():
+        if key in run.live:
+            run.amend(key, start=override.start, origin=override.origin)
+        elif key not in past or (resumed and _ran_out(run, past[key])):
+            run.keep(Entry(override, revision))
+            if override.via == "socket":
+                record.arrivals = max(record.arrivals, override.order)
+    if resumed:
+        for entry in [*run.live.values(), *expired]:
+            if entry.override.id not in held and stack.stop_of(entry.override) > hello.first_step:
+                run.keep(Entry(stack.rewound(entry.override, hello.first_step), revision))
+        for override in moved:
+            run.amend(override.id, restacked=override.restacked)
+        for place, key in enumerate(record.lines.values()):  # a line may have moved since it ran out
+            run.amend(key, order=place)
+        earlier = run.unsaved.points_from
+        run.unsaved.points_from = hello.first_step if earlier is None else min(earlier, hello.first_step)
+        run.unsaved.points = [point for point in run.unsaved.points if point.step < hello.first_step]
+        record.problems = []
+    else:
+        for entry in list(run.live.values()):
+            if entry.override.id not in held and entry.revision <= hello.revision:
+                run.end(entry, "clear")  # it ended while the journal could not be written
+
+    if resumed:
+        _note_start(run, hello, known_run, now)
+    record.session, record.serial, record.process = hello.session, hello.serial, hello.process
+    record.head, record.registered = hello.head, now
+    hear(run, hello.facts, now)
+
+
+def hear(run: Run, facts: Facts, now: float) -> None:
+    record = run.record
+    if record.state != "running":
+        record.state, run.unsaved.record = "running", True
+    record.facts, record.heard = facts, now
+
+
+def leave(run: Run, state: Liveness, now: float, why: str | None = None) -> None:
+    if run.record.state != state:
+        run.record.state = state
+        run.note(now, state, step=run.record.facts.step, message=why)
+
+
+def summarise(run: Run, held: Iterable[Override], step: int) -> None:
+    """Start the timeline afresh, for a run whose earlier changes this journal does not have."""
+    if head := run.record.head:
+        run.unsaved.changes[head] = Change(head, None, step, put=tuple(held), summary=True)
+
+
+def confirm(run: Run, change: Change, past: Mapping[str, Entry], now: float) -> None:
+    """Record what an update changed, and answer the commands that waited for it."""
+    record = run.record
+    record.head, record.confirmed = change.id, max(record.confirmed, min(change.revision, record.revision))
+    run.unsaved.changes[change.id] = change
+    run.unsaved.record = True
+    when = min(now, max(change.time, record.heard))  # the trainer's clock may be off
+    overrides = {override.id: override for override in change.put}
+    for override in change.put:
+        if entry := run.live.get(override.id):
+            run.amend(override.id, start=override.start, origin=override.origin)
+            if entry.override.start is None and (override.start or 0) > change.step:
+                run.note(when, "scheduled", override, step=override.start)
+    for drop in change.drop:
+        if entry := run.live.get(drop.id) or past.get(drop.id):
+            overrides[drop.id] = entry.override
+            _note_drop(run, entry, drop, change, when)
+    for key, link in change.started.items():
+        entry = run.live.get(key) or past.get(key)
+        if about := entry.override if entry else overrides.get(key):
+            overrides[key] = about
+            event, why = ("outranked", f"the {link} link hides it") if link else ("applied", None)
+            run.note(when, event, about, step=change.step, message=why, **_rates(about, change))
+    if change.cut is not None:
+        run.note(when, "cut", step=change.step, text="plateau cut", **_rates(None, change))
+
+    waiting = []
+    for ticket in record.tickets:
+        if reply := ticket.revision <= change.revision and _settle(run, ticket, change, overrides):
+            run.unsaved.replies[ticket.request] = reply
+        else:
+            waiting.append(ticket)
+    record.tickets = waiting
+
+
+def _ran_out(run: Run, entry: Entry) -> bool:
+    """Whether it ended by itself, and no operator has ended it since."""
+    return (
+        entry.ended in ("expired", "guard")
+        and entry.revision > run.record.cleared
+        and (entry.override.via == "socket" or entry.override.id in run.record.lines.values())
+    )
+
+
+def _note_start(run: Run, hello: Hello, known_run: bool, now: float) -> None:
+    event, message = "resumed" if hello.resumed else "started", None
+    if known_run and run.record.facts.step > hello.first_step:
+        message = f"rolled back from step {run.record.facts.step:,}"
+    elif not known_run and run.record.forked_from:
+        event, message = "forked", f"from lineage {run.record.forked_from[:8]}"
+    elif hello.facts.step > hello.first_step:
+        message = f"this daemon first heard of it at step {hello.facts.step:,}"
+    run.note(now, event, step=hello.first_step, message=message)
+
+
+def _note_drop(run: Run, entry: Entry, drop: Drop, change: Change, when: float) -> None:
+    override, why = entry.override, plain(drop.message[:1000])
+    fields: dict[str, object] = {"step": change.step, **_rates(override, change)}
+    if drop.cause == "withdrawn":
+        fields |= {"author": entry.ended_by, "reason": entry.ended_because}
+        fields["via"] = "file" if entry.ended == "file" else "socket"
+        why = _ENDINGS.get(entry.ended or "", "withdrawn")
+    elif drop.cause == "expired":
+        why = "its window ended"
+    else:
+        verb = "was ended by the guard" if drop.cause == "guard" else "was refused"
+        run.complain(f"override {override.id} {verb} at step {change.step:,}: {why}")
+    if entry.ended is None and drop.cause != "withdrawn":
+        run.end(entry, drop.cause)
+    run.note(when, "refused" if drop.cause == "refused" else "ended", override, message=why, **fields)
+
+
+def _rates(override: Override | None, change: Change) -> dict[str, Any]:
+    return {
+        "lr": stack.aimed_at(override, change.lrs),
+        "previous_lr": stack.aimed_at(override, change.previous_lrs),
+    }
+
+
+def _settle(run: Run, ticket: Ticket, change: Change, overrides: Mapping[str, Override]) -> Reply | None:
+    key = ticket.override or ""
+    override = run.live[key].override if key in run.live else overrides.get(key)
+    lr, previous = _rates(override, change).values()
+    moved = f"applied at step {change.step:,}, {rate_text(previous)} -> {rate_text(lr)}"
+    guarded = [drop for drop in change.drop if drop.cause == "guard" and drop.id != key][:10]
+    notes = (*ticket.notes, *(f"the guard ended override {drop.id}: {drop.message}" for drop in guarded))
+    reply = Reply("applied", run.name, ticket.override, change.step, lr, previous, notes=notes)
+    if not ticket.adds:
+        ended = f"override {key} ended" if key else "back on the schedule"
+        return replace(reply, message=f"{moved} ({ended})")
+    if key in change.started and override is not None:
+        if link := change.started[key]:
+            return replace(reply, outcome="outranked", message=_outranked(run, override, link, lr))
+        notes = (*_remarks(run, override, change, lr, previous), *notes)
+        return replace(reply, message=f"{moved} (override {key})", notes=notes)
+    if key not in run.live:
+        why = next((drop.message for drop in change.drop if drop.id == key), "")
+        cause, _, remedy = (why or f"{ticket.text} was withdrawn before any update used it").partition(". ")
+        return replace(refusal(Refused(cause, remedy), run.name), id=key)
+    start = run.live[key].override.start
+    if start is None:
+        return None
+    if start > change.step:
+        message = f"scheduled for step {start:,} (override {key})"
+        return replace(reply, outcome="scheduled", step=start, lr=None, previous_lr=lr, message=message)
+    return replace(reply, step=start, previous_lr=None, message=f"applied at step {start:,} (override {key})")
+
+
+def _outranked(run: Run, override: Override, link: str, lr: float | None) -> str:
+    lift = {
+        "file": f"Delete or edit {plain(run.record.signal_file)} to lift it",
+        "socket": "Clear that link's override to lift it",
+    }.get(link, "It applies once that link ends")
+    return (
+        f"outranked: {override.text} is stored, but the {link} link keeps the rate at {rate_text(lr)}. "
+        f"{lift}, or withdraw this change: lrctl clear {override.id} --run {run.name}"
+    )
+
+
+def _remarks(
+    run: Run, override: Override, change: Change, lr: float | None, previous: float | None
+) -> list[str]:
+    remarks = []
+    if override.over and override.over > (override.duration or math.inf):
+        remarks.append("its window ends before its ramp does")
+    elif override.over:
+        goal = {"set": rate_text(override.value), "scale": f"{override.value:g} times the rate beneath"}
+        last = change.step + override.over - 1
+        remarks.append(f"it ramps to {goal.get(override.kind, 'the schedule')}, reached at step {last:,}")
+    if override.duration:
+        remarks.append(f"its last update is step {change.step + override.duration - 1:,}")
+    max_lr = run.record.facts.max_lr
+    if change.clamped or (max_lr is not None and override.kind != "scale" and override.value > max_lr):
+        remarks.append(f"max_lr clamps the rate to {rate_text(max_lr)}")
+    elif override.kind == "set" and not override.over and lr != override.value:
+        remarks.append(f"an override above it turns {rate_text(override.value)} into {rate_text(lr)}")
+    ratios = run.record.facts.ratios
+    if override.kind != "scale" and override.group is None and len(ratios) == len(change.lrs):
+        fastest = change.lrs.index(max(change.lrs))
+        if lr and ratios[fastest] < max(ratios):
+            remarks.append(f"this is now the rate of group {fastest}, as a rate means the fastest group's")
+    if override.kind == "set" and lr and previous and _REMARKABLE_DROP <= (times := previous / lr) < math.inf:
+        remarks.append(
+            f"this is {times:,.0f} times lower than before; if this optimizer's lr is a multiplier, "
+            "`lrctl undo` and use `lrctl scale`"
+        )
+    return remarks

@@ -1,0 +1,155 @@
+"""What the daemon knows about one run. No I/O.
+
+A run is one lineage: a fresh start and its resumes. The daemon says which overrides it should hold, and
+numbers each version of that list (`revision`). The trainer decides when each starts, and reports that as a
+`Change` once the update is made. Only then is a command's `Ticket` answered with "applied".
+
+`commands.py` (operators), `file_lines.py` (signal files) and `reports.py` (trainers) change a run. They
+refuse before they change anything, and leave what must be written in `unsaved`, for the journal.
+"""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lrd._steering import stack
+from lrd.protocol import Change, Event, Facts, Liveness, Override, Point, Process, Reply, Snapshot
+
+Ending = Literal["clear", "undo", "file", "expired", "guard", "refused"]
+_MAX_UNSAVED_EVENTS = 50_000
+_PROBLEMS_KEPT = 5
+
+
+class Entry(Struct, omit_defaults=True):
+    override: Override
+    revision: int  # the first that offered it to the present session
+    ended: Ending | None = None
+    ended_by: str | None = None
+    ended_because: str | None = None
+
+
+class Ticket(Struct, omit_defaults=True):
+    """A command that no update has confirmed yet."""
+
+    request: str
+    text: str
+    revision: int
+    override: str | None = None
+    adds: bool = False
+    notes: tuple[str, ...] = ()
+
+
+class Record(Struct, omit_defaults=True):
+    """The part of a run that the journal keeps in one row."""
+
+    name: str
+    lineage: str
+    facts: Facts
+    state: Liveness = "running"
+    registered: float = 0.0
+    heard: float = 0.0
+    forked_from: str | None = None
+    session: str = ""
+    serial: int = 0
+    process: Process | None = None
+    revision: int = 0
+    confirmed: int = 0  # the last revision that an update used
+    cleared: int = 0  # the revision of the last `clear`
+    arrivals: int = 0
+    head: str | None = None
+    tickets: list[Ticket] = []
+    problems: list[str] = []
+    signal_file: str = ""
+    lines: dict[str, str] = {}
+    file_stamp: str | None = None  # of the content in force
+    file_revision: int = 0
+    ignored_digest: str | None = None  # of a file that is retired where it lies
+
+
+@dataclass
+class Unsaved:
+    record: bool = False
+    entries: dict[str, Entry] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    changes: dict[str, Change] = field(default_factory=dict)
+    replies: dict[str, Reply] = field(default_factory=dict)
+    points: list[Point] = field(default_factory=list)
+    points_from: int | None = None  # stored points from this step on were rolled back
+
+
+@dataclass(eq=False)
+class Run:
+    record: Record
+    live: dict[str, Entry] = field(default_factory=dict)
+    unsaved: Unsaved = field(default_factory=Unsaved)
+    news: list[Event] = field(default_factory=list)  # not yet logged
+    file_problem: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def overrides(self) -> list[Override]:
+        return [entry.override for entry in self.live.values()]
+
+    @property
+    def live_links(self) -> list[str]:
+        kinds = [link.kind for link in self.record.facts.links if link.kind in ("file", "socket")]
+        return kinds if sorted(kinds) == ["file", "socket"] else ["file", "socket"]
+
+    def acting(self, overrides: list[Override], step: int) -> list[Override]:
+        """Those in force at `step`, supposing that the trainer takes the pending ones at once."""
+        placed = (stack.placed(override, self.record.facts.step) for override in overrides)
+        return stack.in_force(placed, step, self.live_links)
+
+    def snapshot(self, warnings: tuple[str, ...] = ()) -> Snapshot:
+        record = self.record
+        return Snapshot(
+            session=record.session,
+            name=record.name,
+            lineage=record.lineage,
+            revision=record.revision,
+            signal_file=record.signal_file,
+            overrides=tuple(self.overrides),
+            lines=record.lines,
+            warnings=warnings,
+        )
+
+    def revise(self) -> int:
+        self.record.revision += 1
+        self.unsaved.record = True
+        return self.record.revision
+
+    def keep(self, entry: Entry) -> None:
+        key = entry.override.id
+        self.unsaved.entries[key] = entry
+        if entry.ended is None:
+            self.live[key] = entry
+        else:
+            self.live.pop(key, None)
+
+    def amend(self, key: str, **fields: Any) -> None:
+        if entry := self.live.get(key):
+            self.keep(replace(entry, override=replace(entry.override, **fields)))
+
+    def end(self, entry: Entry, ending: Ending, by: str | None = None, because: str | None = None) -> None:
+        self.keep(replace(entry, ended=ending, ended_by=by, ended_because=because))
+
+    def complain(self, problem: str) -> None:
+        self.record.problems = [*self.record.problems, problem][-_PROBLEMS_KEPT:]
+
+    def note(self, now: float, event: str, about: Override | None = None, **fields: Any) -> None:
+        """Add an event to the history."""
+        if about is not None:
+            own = {"id": about.id, "via": about.via, "text": about.text}
+            fields = own | {"author": about.author, "reason": about.reason} | fields
+        time = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
+        entry = Event(time, event, self.record.lineage, **fields)
+        self.news.append(entry)
+        self.unsaved.record = True
+        if len(self.unsaved.events) < _MAX_UNSAVED_EVENTS:  # only a journal that stays unwritable gets there
+            self.unsaved.events.append(entry)

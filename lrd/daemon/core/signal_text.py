@@ -1,0 +1,149 @@
+"""Parsing the text of a signal file. No I/O."""
+
+import json
+import re
+import shlex
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from lrd import protocol
+from lrd._errors import Refused, suggest
+from lrd._text import quoted
+from lrd.daemon.core.draft import OverrideDraft, draft_of
+
+_LABEL = re.compile(r"""["']?(lr|learning[ _-]?rate)["']?\s*[:=]\s*""", re.IGNORECASE)
+_COMMANDS: dict[str, tuple[type[protocol.Timed], str]] = {
+    "set": (protocol.Set, "lr"),
+    "scale": (protocol.Scale, "factor"),
+    "cooldown": (protocol.Cooldown, "length"),
+    "follow": (protocol.Follow, "name"),
+}
+_VALUED = {"--at", "--over", "--shape", "--for", "--group", "--reason", "--to"}
+_FLAGS = {"--force", "--dry-run"}
+_HOW = "Write one override a line, such as `1e-4` or `scale 0.5 --over 200`."
+
+
+@dataclass(frozen=True)
+class SignalLine:
+    number: int
+    key: str  # its meaning, and which occurrence of that meaning it is
+    draft: OverrideDraft
+    follows: str | None  # the schedule file, not yet read
+
+
+def parse(text: str) -> list[SignalLine]:
+    lines, seen = [], Counter[str]()
+    for number, content in _contents(text):
+        try:
+            request = _from_json(content) if content.startswith("{") else _from_words(content)
+            draft = draft_of(request)
+        except Refused as refusal:
+            raise refusal._at(f"line {number}") from None
+        if not request.dry_run:
+            seen[draft.text] += 1
+            follows = request.name if isinstance(request, protocol.Follow) and not request.schedule else None
+            lines.append(SignalLine(number, f"{draft.text} #{seen[draft.text]}", draft, follows))
+        if len(lines) > protocol.MAX_OVERRIDES:
+            raise Refused("it holds more than the limit of 1,000 overrides", "Remove some lines.")
+    return lines
+
+
+def _contents(text: str) -> list[tuple[int, str]]:
+    """Each line that says something. A JSON object may span the whole file."""
+    stripped = (line.replace("\ufeff", "").strip() for line in text.split("\n"))
+    lines = [(n, line) for n, line in enumerate(stripped, 1) if line not in ("", "---") and line[0] != "#"]
+    if len(lines) > 1 and lines[0][1].startswith("{") and "}" not in lines[0][1]:
+        return [(lines[0][0], " ".join(line for _, line in lines))]
+    return lines
+
+
+def _from_json(content: str) -> protocol.Timed:
+    try:
+        data, end = json.JSONDecoder().raw_decode(content)
+    except (ValueError, RecursionError):
+        # A Python dict or a YAML flow mapping: {'lr': 1e-4}
+        inner = re.fullmatch(r"\{([^{}]*?),?\s*\}\s*(#.*)?", content)
+        if inner and _LABEL.match(inner[1].strip()):
+            return _from_words(inner[1].strip())
+        raise Refused(f"{quoted(content)} is not valid JSON", 'Write {"lr": 1e-4}, or just 1e-4.') from None
+    if content[end:].strip()[:1] not in ("", "#"):
+        raise Refused(f"{quoted(content[end:].strip())} follows the JSON object", _HOW)
+    fields = {"lr" if _LABEL.fullmatch(f"{name.strip()}:") else name.lower(): data[name] for name in data}
+    if len(fields) < len(data):
+        raise Refused("it gives the same key twice", "Keep one.")
+    op = str(fields.pop("op", "set")).lower()
+    if op not in _COMMANDS:
+        raise Refused(f"unknown op {quoted(op)}", suggest(op, _COMMANDS))
+    kind, argument = _COMMANDS[op]
+    known = [argument, *(option[2:].replace("-", "_") for option in sorted(_VALUED | _FLAGS))]
+    for name in fields:
+        if name not in known or (name == "to" and op != "cooldown"):
+            raise Refused(f"unknown key {quoted(name)}", suggest(name, known))
+    return _request(kind, fields)
+
+
+def _from_words(content: str) -> protocol.Timed:
+    if label := _LABEL.match(content):
+        content = content[label.end() :]
+    words = _split(content)
+    if words[:1] and words[0].lower() == "lrctl":
+        words = words[1:]
+    if not words:
+        raise Refused("a rate is missing", _HOW)
+    command = words[0].lower()
+    if command in ("clear", "undo"):
+        raise Refused(
+            f"{command} has no meaning in a file", "Delete a line, or the file, to end its override."
+        )
+    if command in _COMMANDS or command == "lr":
+        words = words[1:]
+    elif command[:1].isalpha() and command not in ("nan", "inf", "infinity"):
+        raise Refused(f"unknown command {quoted(words[0])}", f"{suggest(command, _COMMANDS)} {_HOW}")
+    kind, argument = _COMMANDS.get(command, _COMMANDS["set"])
+    values, fields = _options(words)
+    if len(values) != 1:
+        raise Refused(f"it takes one value, and has {len(values)}: {quoted(content)}", _HOW)
+    if "to" in fields and kind is not protocol.Cooldown:
+        raise Refused("--to belongs to cooldown", "Leave it out.")
+    return _request(kind, {argument: values[0], **fields})
+
+
+def _split(content: str) -> list[str]:
+    lexer = shlex.shlex(content, posix=True)
+    lexer.whitespace_split = True
+    lexer.whitespace += "\u00a0\u202f"
+    try:
+        words = list(lexer)
+    except ValueError:
+        raise Refused(f"a quotation is not closed in {quoted(content)}", "Close it.") from None
+    return words
+
+
+def _options(words: list[str]) -> tuple[list[str], dict[str, Any]]:
+    values, fields, rest = [], dict[str, Any](), iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        name = name.lower()
+        if not name.startswith("--"):
+            values.append(word)
+        elif name in _FLAGS and not equals:
+            fields[name[2:].replace("-", "_")] = True
+        elif name not in _VALUED:
+            raise Refused(f"unknown option {quoted(word)}", suggest(name, sorted(_VALUED | _FLAGS)))
+        elif (given := value if equals else next(rest, None)) is None or name[2:] in fields:
+            raise Refused(f"{name} takes one value", _HOW)
+        else:
+            fields[name[2:]] = given
+    return values, fields
+
+
+def _request(kind: type[protocol.Timed], fields: dict[str, Any]) -> protocol.Timed:
+    try:
+        request = msgspec.convert({"schedule": {}, **fields}, kind)
+        protocol.encode(request)  # JSON escapes can spell text that UTF-8 cannot hold
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise Refused(f"it cannot be read: {quoted(str(error))}", _HOW) from None
+    return request

@@ -1,0 +1,120 @@
+"""A run as operators see it. No I/O."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+
+from lrd import protocol
+from lrd._steering import stack
+from lrd.daemon.core.commands import hidden_now, missing_ranks
+from lrd.daemon.core.run import Record, Run
+from lrd.protocol import Change, LinkStatus, Mark, Override, OverrideStatus
+
+
+def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Status:
+    record, facts = run.record, run.record.facts
+    taken = [e.override for e in run.live.values() if e.override.start is not None]
+    acting = stack.in_force(taken, max(facts.step - 1, 0), run.live_links)
+    ordered = sorted(run.overrides, key=lambda o: (run.live_links.index(o.via), o.order))
+    problems = [*daemon_problems, run.file_problem, *record.problems, *facts.problems]
+    if facts.missing_ranks:
+        problems.append(f"overrides are refused: {missing_ranks(facts)}")
+    rates = facts.lrs if len(facts.lrs) == len(facts.groups) else [None] * len(facts.groups)
+    return protocol.Status(
+        run=run.name,
+        state=record.state,
+        step=facts.step,
+        lr=max(facts.lrs, default=None),
+        source=_source(record),
+        groups=[protocol.GroupStatus(i, name, rates[i]) for i, name in enumerate(facts.groups)],
+        chain=[_link(run, link, acting) for link in facts.links],
+        overrides=[_override(run, override, acting) for override in ordered],
+        problems=[problem for problem in problems if problem],
+        lineage=record.lineage,
+        ranks=facts.ranks,
+        peak_lr=facts.peak,
+        signal_file=record.signal_file,
+        silent_seconds=max(0.0, now - record.heard),
+        step_seconds=facts.step_seconds,
+        total_steps=facts.total_steps,
+        framework=facts.framework,
+        framework_step=facts.framework_step,
+    )
+
+
+def summary(record: Record, overrides: int, now: float) -> protocol.RunSummary:
+    facts = record.facts
+    lr, silent = max(facts.lrs, default=None), max(0.0, now - record.heard)
+    return protocol.RunSummary(
+        record.name, record.state, facts.step, lr, _source(record), facts.ranks, overrides, silent
+    )
+
+
+def marks(timeline: Sequence[Change]) -> list[Mark]:
+    found, known, running = [], dict[str, Override](), set[str]()
+    for change in timeline:
+        known.update((override.id, override) for override in change.put)
+        started = [known[key] for key in change.started if key in known]
+        ended = [known[drop.id] for drop in change.drop if drop.id in running]
+        running = (running | {o.id for o in (change.put if change.summary else started)}) - {
+            o.id for o in ended
+        }
+        texts = [o.text + " (outranked)" * bool(change.started[o.id]) for o in started]
+        texts = texts or [f"end of {o.text}" for o in ended]
+        if change.cut is not None:
+            texts.append("plateau cut")
+        if texts:
+            reason = next((o.reason for o in started if o.reason), None)
+            rates = max(change.lrs, default=None), max(change.previous_lrs, default=None)
+            found.append(Mark(change.step, ", ".join(texts[:3]) + ", ..." * (len(texts) > 3), reason, *rates))
+    return found
+
+
+def _source(record: Record) -> str:
+    return next((link.kind for link in record.facts.links if link.won), "optimizer")
+
+
+def _link(run: Run, link: LinkStatus, acting: Sequence[Override]) -> LinkStatus:
+    own = [override for override in acting if override.via == link.kind]
+    if own:
+        top = own[-1]
+        note = f"{top.text} since step {top.start:,}"
+        note += f", above {len(own) - 1} more" if len(own) > 1 else ""
+        note += f': "{top.reason}"' if top.reason else ""
+    elif link.kind == "file":
+        absent = run.record.state == "running" and run.record.file_stamp is None and not run.file_problem
+        note = f"{'no file at' if absent else 'nothing in force from'} {run.record.signal_file}"
+    else:
+        note = {"socket": "no override in force", "optimizer": "its own rate"}.get(link.kind, link.note)
+    if link.lr is not None and not link.won:
+        note = f"beneath {_source(run.record)}; {note}".removesuffix("; ") if _beneath(run, link) else note
+    return replace(link, note=note)
+
+
+def _beneath(run: Run, link: LinkStatus) -> bool:
+    links = run.record.facts.links
+    return any(other.won for other in links[: links.index(link)])
+
+
+def _override(run: Run, override: Override, acting: Sequence[Override]) -> OverrideStatus:
+    state: Literal["pending", "scheduled", "active", "outranked"]
+    start = override.start
+    if start is None or run.live[override.id].revision > run.record.confirmed:
+        state = "pending"
+    elif start >= run.record.facts.step:
+        state = "scheduled"
+    else:
+        state = "outranked" if hidden_now(run, override, acting) else "active"
+    return OverrideStatus(
+        id=override.id,
+        via=override.via,
+        text=override.text,
+        state=state,
+        start=override.at if start is None else start,
+        ramp_end=start + override.over - 1 if start is not None and override.over else None,
+        end=start + override.duration if start is not None and override.duration else None,
+        group=override.group,
+        author=override.author,
+        reason=override.reason,
+    )

@@ -1,0 +1,1 @@
+"""The daemon's home folder: its lock, and the SQLite journal. It stores what `core` decided."""

@@ -1,0 +1,81 @@
+"""The daemon's home folder, and the lock that keeps a second daemon out of it."""
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from lrd._errors import Refused
+from lrd._files import read_regular
+from lrd._net.endpoint import SOCKET_NAME, listens
+from lrd._text import quoted
+
+JOURNAL_NAME = "journal.sqlite"
+LOCK_NAME = "lock"
+
+
+class _Taken(Refused):
+    def __init__(self, home: Path) -> None:
+        pid = lock_holder(home)
+        super().__init__(
+            f"a daemon{f' (pid {pid})' if pid else ''} already runs in {home}",
+            "Use that one, stop it, or set LRD_HOME to another folder.",
+        )
+
+
+def lock_holder(home: Path) -> int | None:
+    """The pid of the daemon that last took the lock."""
+    try:
+        return int(read_regular(home / LOCK_NAME, 20)[0])
+    except (OSError, ValueError):
+        return None
+
+
+class HomeLock:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._path = home / LOCK_NAME
+        if not str(home).isprintable():
+            raise Refused(f"{quoted(str(home))} cannot be the home", "Give LRD_HOME a plain UTF-8 name.")
+        if lock_holder(home) is None and listens(home / SOCKET_NAME):  # somebody deleted the lock
+            raise _Taken(home)
+        self._descriptor = self._take()
+
+    def keep(self) -> None:
+        """Take the lock again if its file, or the whole home, was deleted. Raises if another daemon has."""
+        with suppress(OSError):
+            if self._path.stat().st_ino == os.fstat(self._descriptor).st_ino:
+                return
+        try:
+            previous, self._descriptor = self._descriptor, self._take()
+        except _Taken:
+            raise
+        except Refused:
+            return  # the disk may come back, and the connected runs still need their daemon
+        with suppress(OSError):
+            os.close(previous)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _take(self) -> int:
+        try:
+            self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if self._home.stat().st_mode & 0o1000:  # a sticky folder such as /tmp belongs to everybody
+                raise Refused(f"{self._home} is a shared folder", "Set LRD_HOME to a folder of your own.")
+            self._home.chmod(0o700)
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            remedy = "Set LRD_HOME to a folder that you own."
+            raise Refused(f"cannot use {self._home} as the home: {error.strerror}", remedy) from None
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                raise _Taken(self._home) from None
+            raise Refused(f"cannot lock {self._path}: {error.strerror}", "Use a local LRD_HOME.") from None
+        with suppress(OSError):  # a full disk must not keep the daemon from starting
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"{os.getpid()}\n".encode())
+        return descriptor

@@ -1,0 +1,262 @@
+"""The SQLite journal. What cannot be written stays in the run's `unsaved`, and reads include it."""
+
+import sqlite3
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import structlog
+
+from lrd._records.points import thin
+from lrd.daemon.core.run import Entry, Record, Run, Unsaved
+from lrd.daemon.store import schema
+from lrd.protocol import Change, Event, Point, Reply, encode
+
+log = structlog.get_logger()
+
+_T = TypeVar("_T")
+_MAX_POINTS = 2048
+_RECENT_POINTS = 256  # never thinned, so that `lrctl watch` stays sharp
+# A fork's export still needs the changes that it inherited from a forgotten run.
+_DELETE_UNREACHABLE_CHANGES = """
+    WITH RECURSIVE needed(id) AS (
+        SELECT json_extract(CAST(body AS TEXT), '$.head') FROM runs
+        UNION SELECT parent FROM changes WHERE lineage IN (SELECT lineage FROM runs)
+        UNION SELECT parent FROM changes JOIN needed USING (id))
+    DELETE FROM changes WHERE lineage NOT IN (SELECT lineage FROM runs)
+        AND id NOT IN (SELECT id FROM needed WHERE id IS NOT NULL)
+"""
+
+
+class Journal:
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.write_problem: str | None = None
+        self.loss: str | None = None  # how an earlier journal was lost
+        self.blank = False  # it started over, so the runs in memory must be written anew
+        self._inode: int | None = None
+        self._open()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def check_file(self) -> None:
+        """Start over if the file was deleted, or could not be made before."""
+        if self.path is None or (self._inode is not None and self._inode == _inode(self.path)):
+            return
+        if self._inode is not None:
+            self.loss = "the journal was deleted; running runs were written anew"
+            log.error("journal_deleted", path=str(self.path))
+        self._database.close()
+        self._open()
+        self.blank = self._inode is not None
+
+    def save(self, runs: Iterable[Run]) -> bool:
+        """Write the runs in one synced transaction."""
+        runs = list(runs)
+        if self.path is not None and self._inode is None:
+            return False
+        try:
+            with self._database:
+                self._database.execute("BEGIN")
+                for run in runs:
+                    self._write(run)
+        except sqlite3.Error as error:
+            self._failed(error)
+            return False
+        for run in runs:
+            run.unsaved = Unsaved()
+        if self.write_problem:
+            self.write_problem = None
+            log.info("journal_writable")
+        return True
+
+    def recent_lineages(self, since: float) -> list[str]:
+        rows = self._query("SELECT lineage FROM runs WHERE state = 'running' OR heard > ?", since)
+        return [lineage for (lineage,) in rows]
+
+    def lineages(self, name: str) -> list[str]:
+        """Newest first."""
+        rows = self._query("SELECT lineage FROM runs WHERE name = ? ORDER BY registered DESC", name)
+        return [lineage for (lineage,) in rows]
+
+    def load(self, lineage: str) -> Run | None:
+        entries = self._read(Entry, "overrides WHERE lineage = ? AND ended IS NULL", lineage)
+        records = self._read(Record, "runs WHERE lineage = ?", lineage)
+        return Run(records[0], {entry.override.id: entry for entry in entries}) if records else None
+
+    def records(self) -> list[tuple[Record, int]]:
+        """Each name's newest run, with its number of live overrides."""
+        rows = self._query("SELECT lineage, count(*) FROM overrides WHERE ended IS NULL GROUP BY lineage")
+        counts = dict(rows)
+        records = self._read(Record, "(SELECT body, max(registered) FROM runs GROUP BY name)")
+        return [(record, counts.get(record.lineage, 0)) for record in records]
+
+    def ended(self, run: Run, ids: Iterable[str], *, expired: bool = False) -> dict[str, Entry]:
+        """The ended entries among `ids`, and on request all whose window ran out."""
+        lineage = run.record.lineage
+        wanted = [key for key in ids if key not in run.live]
+        stored = (
+            self._read(Entry, "overrides WHERE lineage = ? AND ended = 'expired'", lineage) if expired else []
+        )
+        for key in wanted:
+            if key not in run.unsaved.entries:
+                stored += self._read(Entry, "overrides WHERE lineage = ? AND id = ?", lineage, key)
+        entries = {entry.override.id: entry for entry in stored} | run.unsaved.entries
+        return {key: entry for key, entry in entries.items() if entry.ended is not None}
+
+    def knows(self, run: Run, change: str) -> bool:
+        return change in run.unsaved.changes or bool(
+            self._query("SELECT 1 FROM changes WHERE id = ?", change)
+        )
+
+    def reply(self, request: str) -> tuple[str, Reply] | None:
+        """The lineage that a request went to, and its last answer."""
+        for lineage, body in self._query("SELECT lineage, body FROM replies WHERE request = ?", request):
+            return next(((lineage, reply) for reply in self._decode(Reply, [body])), None)
+        return None
+
+    def history(self, name: str) -> list[Event]:
+        return self._read(Event, "events WHERE name = ? ORDER BY number", name)
+
+    def timeline(self, run: Run) -> list[Change]:
+        """The changes that the run's present weights have seen, oldest first."""
+        changes: dict[str, Change] = {}
+        key = run.record.head
+        while key is not None and key not in changes:
+            unsaved = run.unsaved.changes.get(key)
+            if not (found := [unsaved] if unsaved else self._read(Change, "changes WHERE id = ?", key)):
+                break
+            changes[key], key = found[0], found[0].parent
+        return list(reversed(changes.values()))
+
+    def points(self, run: Run) -> list[Point]:
+        batches = self._read(list[Point], "points WHERE lineage = ? ORDER BY rowid", run.record.lineage)
+        stored = [point for batch in batches for point in batch]
+        valid = [p for p in stored if run.unsaved.points_from is None or p.step < run.unsaved.points_from]
+        points = sorted([*valid, *run.unsaved.points], key=lambda point: point.step)
+        return thin(points, len(points))
+
+    def forget(self, name: str) -> bool:
+        lineages = "SELECT lineage FROM runs WHERE name = :name"
+        try:
+            with self._database:
+                self._database.execute("BEGIN")
+                for statement in (
+                    *(
+                        f"{table} WHERE lineage IN ({lineages})"
+                        for table in ("overrides", "replies", "points")
+                    ),
+                    "events WHERE name = :name",
+                    "runs WHERE name = :name",
+                ):
+                    self._database.execute(f"DELETE FROM {statement}", {"name": name})
+                self._database.execute(_DELETE_UNREACHABLE_CHANGES)
+        except sqlite3.Error as error:
+            self._failed(error)
+            return False
+        return True
+
+    def _open(self) -> None:
+        try:
+            try:
+                self._database = schema.connect(self.path)
+            except (schema.Damaged, sqlite3.Error) as error:
+                if self.path is None or not schema.is_damage(error):
+                    raise
+                self._set_aside(error)
+                self._database = schema.connect(self.path)
+            self._inode = _inode(self.path) if self.path else None
+        except (sqlite3.Error, OSError) as error:
+            self._database, self._inode = schema.connect(None), None
+            self._cannot_write(error)
+
+    def _set_aside(self, error: Exception) -> None:
+        assert self.path is not None
+        self.loss = f"the journal was damaged; it is kept as {schema.set_aside(self.path, error)}"
+
+    def _failed(self, error: Exception) -> None:
+        if self.path is None or not schema.is_damage(error):
+            return self._cannot_write(error)
+        self._database.close()
+        try:
+            self._set_aside(error)
+        except OSError as other:
+            self._cannot_write(other)
+        self._open()
+        self.blank = True
+        return None
+
+    def _cannot_write(self, error: Exception) -> None:
+        if self.write_problem is None:
+            log.error("journal_unwritable", cause=str(error), path=str(self.path))
+        self.write_problem = f"the journal {self.path} cannot be written ({error}); free some space there"
+
+    def _write(self, run: Run) -> None:
+        record, unsaved, database = run.record, run.unsaved, self._database
+        lineage = record.lineage
+        database.execute(
+            "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?)",
+            (lineage, record.name, record.state, record.registered, record.heard, encode(record)),
+        )
+        for statement, rows in (
+            (
+                "overrides VALUES (?, ?, ?, ?)",
+                [(lineage, k, e.ended, encode(e)) for k, e in unsaved.entries.items()],
+            ),
+            ("events VALUES (NULL, ?, ?)", [(record.name, encode(event)) for event in unsaved.events]),
+            (
+                "changes VALUES (?, ?, ?, ?)",
+                [(k, lineage, c.parent, encode(c)) for k, c in unsaved.changes.items()],
+            ),
+            (
+                "replies VALUES (?, ?, ?)",
+                [(k, lineage, encode(reply)) for k, reply in unsaved.replies.items()],
+            ),
+        ):
+            if rows:
+                database.executemany(f"INSERT OR REPLACE INTO {statement}", rows)
+        if unsaved.points or unsaved.points_from is not None:
+            self._write_points(run)
+
+    def _write_points(self, run: Run) -> None:
+        """Add one row, or after a rollback or many rows, replace them all by one."""
+        lineage, points, database = run.record.lineage, run.unsaved.points, self._database
+        (count,) = database.execute("SELECT total(count) FROM points WHERE lineage = ?", [lineage]).fetchone()
+        if count + len(points) > _MAX_POINTS or run.unsaved.points_from is not None:
+            everything = self.points(run)
+            points = thin(everything[:-_RECENT_POINTS], _MAX_POINTS // 2) + everything[-_RECENT_POINTS:]
+            database.execute("DELETE FROM points WHERE lineage = ?", [lineage])
+        if points:
+            database.execute("INSERT INTO points VALUES (?, ?, ?)", (lineage, len(points), encode(points)))
+
+    def _query(self, statement: str, *values: object) -> list[Any]:
+        try:
+            return self._database.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            if self._database.in_transaction or not schema.is_damage(error):
+                raise
+            self._failed(error)
+            return []
+
+    def _read(self, kind: type[_T], source: str, *values: object) -> list[_T]:
+        return self._decode(kind, [body for (body,) in self._query(f"SELECT body FROM {source}", *values)])
+
+    def _decode(self, kind: type[_T], bodies: list[bytes]) -> list[_T]:
+        """A row that cannot be read is skipped and reported: one bad sector must not cost the rest."""
+        values = []
+        for body in bodies:
+            try:
+                values.append(msgspec.json.decode(body, type=kind))
+            except (ValueError, TypeError, msgspec.MsgspecError) as error:
+                self.loss = f"a row of the journal {self.path} is damaged, and was skipped"
+                log.error("journal_row_damaged", kind=kind.__name__, cause=str(error))
+        return values
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None

@@ -1,0 +1,134 @@
+"""What the daemon answers an operator. Users pickle these by position, so a new field goes last."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from lrd.protocol.terms import VERSION, Liveness, Outcome, Via
+from lrd.protocol.values import LinkStatus, Point
+
+
+class Reply(Struct, frozen=True):
+    """The answer to a change."""
+
+    outcome: Outcome
+    run: str | None = None
+    id: str | None = None
+    step: int | None = None
+    lr: float | None = None
+    previous_lr: float | None = None
+    message: str = ""
+    notes: tuple[str, ...] = ()
+    error: str | None = None
+    saved: bool = True
+    patience: float = 0.0  # how many seconds a pending change is worth waiting for
+    v: int = VERSION
+
+
+class GroupStatus(Struct, frozen=True):
+    index: int
+    name: str | None
+    lr: float | None
+
+
+class OverrideStatus(Struct, frozen=True):
+    id: str
+    via: Via
+    text: str
+    state: Literal["pending", "scheduled", "active", "outranked"]
+    start: int | None
+    ramp_end: int | None
+    end: int | None
+    group: int | None
+    author: str | None
+    reason: str | None
+
+
+class Status(Struct, frozen=True):
+    run: str
+    state: Liveness
+    step: int
+    lr: float | None
+    source: str
+    groups: list[GroupStatus]
+    chain: list[LinkStatus]
+    overrides: list[OverrideStatus]
+    problems: list[str]
+    lineage: str
+    ranks: int
+    peak_lr: float
+    signal_file: str
+    silent_seconds: float
+    step_seconds: float
+    total_steps: int | None
+    framework: str | None
+    framework_step: int | None
+    v: int = VERSION
+
+
+class RunSummary(Struct, frozen=True):
+    run: str
+    state: Liveness
+    step: int
+    lr: float | None
+    source: str
+    ranks: int
+    overrides: int
+    silent_seconds: float
+
+
+class Event(Struct, frozen=True):
+    time: str  # ISO 8601, UTC
+    event: str
+    lineage: str
+    id: str | None = None
+    step: int | None = None
+    via: Via | None = None
+    author: str | None = None
+    reason: str | None = None
+    text: str | None = None
+    lr: float | None = None
+    previous_lr: float | None = None
+    message: str | None = None
+
+
+class Mark(Struct, frozen=True):
+    """A change of the rate that the run's present weights have seen."""
+
+    step: int
+    text: str
+    reason: str | None
+    lr: float | None
+    previous_lr: float | None
+
+
+class Curve(Struct, frozen=True):
+    run: str
+    points: list[Point]
+    marks: list[Mark]
+    v: int = VERSION
+
+
+class SignalPath(Struct, frozen=True):
+    run: str
+    path: str
+    v: int = VERSION
+
+
+class Pong(Struct, frozen=True):
+    version: str
+    time: float
+    pid: int
+    home: str
+    signals: str
+    listen: str | None
+    connected_runs: int
+    journal_problem: str | None
+    watch_problem: str | None
+    v: int = VERSION
+
+
+class Forgotten(Struct, frozen=True):
+    run: str
+    lineages: int
+    v: int = VERSION

@@ -1,0 +1,94 @@
+"""What an operator asks the daemon."""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from lrd.protocol.terms import VERSION
+
+
+class Request(Struct, tag_field="op", kw_only=True, omit_defaults=True):
+    v: int = VERSION
+    id: str | None = None
+    deadline: float | None = None  # on the daemon's clock, which `ping` tells
+    run: str | None = None
+
+
+class Command(Request, kw_only=True):
+    """A request that changes the rate."""
+
+    reason: str | None = None
+    author: str | None = None
+    force: bool = False
+    dry_run: bool = False
+    wait: bool = True
+    timeout: float | None = None
+
+
+class Timed(Command, kw_only=True):
+    """A command that adds an override."""
+
+    at: int | float | str | None = None
+    over: int | float | str | None = None
+    shape: str | None = None
+    duration: int | float | str | None = field(default=None, name="for")
+    duration_alias: int | float | str | None = field(default=None, name="duration")
+    group: int | str | None = None
+
+
+class Set(Timed, tag="set", kw_only=True):
+    lr: float | str
+
+
+class Scale(Timed, tag="scale", kw_only=True):
+    factor: float | str
+
+
+class Cooldown(Timed, tag="cooldown", kw_only=True):
+    length: int | float | str
+    to: float | str = 0.0
+
+
+class Follow(Timed, tag="follow", kw_only=True):
+    schedule: dict[str, Any]
+    name: str = "a schedule"
+
+
+class Undo(Command, tag="undo"):
+    pass
+
+
+class Clear(Command, tag="clear", kw_only=True):
+    override: str | None = None
+
+
+class Ping(Request, tag="ping"):
+    pass
+
+
+class GetStatus(Request, tag="status"):
+    pass
+
+
+class GetRuns(Request, tag="runs"):
+    pass
+
+
+class GetHistory(Request, tag="history"):
+    pass
+
+
+class GetPath(Request, tag="path"):
+    pass
+
+
+class GetCurve(Request, tag="curve"):
+    pass
+
+
+class GetExport(Request, tag="export", kw_only=True):
+    lineage: str | None = None
+
+
+class Forget(Request, tag="forget"):
+    pass

@@ -1,0 +1,36 @@
+"""The version, the limits and the words that all messages share."""
+
+import re
+from typing import Literal
+
+from lrd._errors import Refused
+from lrd._text import quoted
+
+VERSION = 1
+MAX_REQUEST_BYTES = 2**20
+MAX_TRAINER_BYTES = 2**25  # a trainer may have to hand back 1,000 overrides with their reasons
+MAX_REASON = 1000
+MAX_OVERRIDES = 1000
+MAX_RUNS = 4000
+
+Via = Literal["file", "socket"]
+Shape = Literal["linear", "cosine", "sqrt"]
+Liveness = Literal["running", "finished", "lost"]
+Outcome = Literal["applied", "scheduled", "pending", "outranked", "refused", "dry_run", "unknown"]
+
+_RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+
+
+def run_name(name: object) -> str:
+    if not isinstance(name, str) or not _RUN_NAME.fullmatch(name):
+        raise Refused(
+            f"{quoted(name)} cannot name a run",
+            "Use 1 to 64 letters, digits, dots, dashes or underscores, starting with a letter or digit.",
+        )
+    return name
+
+
+def without_suffix(name: str, lineage: str) -> str:
+    """The name that a run asked for, before the daemon told it apart from a namesake."""
+    stem, _, suffix = name.rpartition("-")
+    return stem if stem and len(suffix) >= 4 and lineage.startswith(suffix) else name

@@ -1,0 +1,80 @@
+"""What a trainer and the daemon say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from lrd.protocol.terms import VERSION
+from lrd.protocol.values import Change, Facts, Override, Point, Process
+
+# What a trainer sends
+
+
+class FromTrainer(Struct, tag_field="op", kw_only=True):
+    v: int = VERSION
+
+
+class Hello(FromTrainer, tag="hello", kw_only=True):
+    """Sent at the first update, after a load, and on each reconnection."""
+
+    name: str
+    lineage: str
+    session: str  # new at each start and each load
+    serial: int  # counts this process's hellos, so that a late one is known
+    process: Process
+    first_step: int
+    resumed: bool
+    forked_from: str | None
+    signal_file: str | None
+    revision: int
+    held: tuple[Override, ...]
+    lines: dict[str, str]
+    head: str | None
+    changes: tuple[Change, ...]
+    facts: Facts
+
+
+class Report(FromTrainer, tag="report", kw_only=True):
+    facts: Facts
+    changes: tuple[Change, ...] = ()
+    points: tuple[Point, ...] = ()
+    answers: int = 0  # the last `Poll` seen
+    leaving: Literal["finished", "lost"] | None = None
+
+
+# What the daemon sends a trainer
+
+
+class ToTrainer(Struct, frozen=True, tag_field="op", kw_only=True):
+    v: int = VERSION
+
+
+class Snapshot(ToTrainer, frozen=True, tag="snapshot"):
+    """The run's whole state. Any one of them repairs whatever was missed."""
+
+    session: str
+    name: str
+    lineage: str
+    revision: int
+    signal_file: str
+    overrides: tuple[Override, ...]
+    lines: dict[str, str]  # a signal file line's identity -> its override's id
+    warnings: tuple[str, ...] = ()
+
+
+class Saved(ToTrainer, frozen=True, tag="saved"):
+    """The journal holds every change up to `head`."""
+
+    head: str | None
+
+
+class Poll(ToTrainer, frozen=True, tag="poll"):
+    number: int
+
+
+class Unknown(ToTrainer, frozen=True, tag="unknown"):
+    """The daemon does not know this connection, and needs a `Hello`."""
+
+
+class Rejected(ToTrainer, frozen=True, tag="rejected"):
+    error: str

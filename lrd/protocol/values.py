@@ -1,0 +1,101 @@
+"""Values that daemon and trainer both hold. Journals, checkpoints and exports store them too."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from lrd.protocol.terms import Shape, Via
+
+
+class Override(Struct, frozen=True, omit_defaults=True):
+    id: str
+    via: Via
+    kind: Literal["set", "scale", "follow"]
+    value: float  # the rate, the factor, or the peak of the schedule followed
+    order: int  # its place in the file, or in order of arrival
+    text: str  # in lrctl's words
+    schedule: dict[str, Any] | None = None
+    at: int | None = None
+    delay: int = 0
+    over: int | None = None
+    shape: Shape = "linear"
+    duration: int | None = None
+    group: int | None = None
+    force: bool = False
+    pinned: bool = False  # keeps its steps after a rollback
+    author: str | None = None
+    reason: str | None = None
+    start: int | None = None  # fixed by the trainer when it takes the override
+    restacked: tuple[int, int] | None = None  # after a rollback: the step and place that it stacks at
+    origin: float | None = None  # where a ramp began, fixed by the trainer at its first update
+
+
+class Drop(Struct, frozen=True):
+    id: str
+    cause: Literal["withdrawn", "expired", "guard", "refused"]
+    message: str = ""
+
+
+class Change(Struct, frozen=True, omit_defaults=True):
+    """What one update changed in the stack. Parents link the changes that a set of weights has seen."""
+
+    id: str
+    parent: str | None
+    step: int
+    revision: int = 0
+    put: tuple[Override, ...] = ()
+    drop: tuple[Drop, ...] = ()
+    started: dict[str, str | None] = {}  # override id -> the link that hides it, if any
+    cut: float | None = None
+    lrs: tuple[float, ...] = ()
+    previous_lrs: tuple[float, ...] = ()
+    clamped: bool = False
+    time: float = 0.0
+    summary: bool = False  # stands for earlier changes that this daemon never saw
+
+
+class Point(Struct, frozen=True):
+    """A stretch of a run that ends at `step`: its last rates, and its mean and highest loss."""
+
+    step: int
+    lr: float | None
+    scheduled: float | None
+    loss: float | None = None
+    highest_loss: float | None = None
+    non_finite: bool = False
+
+
+class LinkStatus(Struct, frozen=True):
+    kind: str
+    lr: float | None
+    won: bool
+    note: str
+
+
+class Facts(Struct, frozen=True, omit_defaults=True):
+    """How a run stands, as its trainer sees it."""
+
+    step: int = 0
+    lrs: tuple[float, ...] = ()
+    scheduled: tuple[float, ...] = ()
+    ratios: tuple[float, ...] = ()
+    groups: tuple[str | None, ...] = ()
+    links: tuple[LinkStatus, ...] = ()
+    base: float = 0.0  # the peak for a followed schedule that has none
+    peak: float = 0.0
+    max_lr: float | None = None
+    elapsed: float = 0.0
+    steps_per_epoch: int | None = None
+    total_steps: int | None = None
+    step_seconds: float = 0.0
+    ranks: int = 1
+    missing_ranks: tuple[int, ...] = ()
+    framework: str | None = None
+    framework_step: int | None = None
+    problems: tuple[str, ...] = ()
+
+
+class Process(Struct, frozen=True):
+    machine: str  # equal only where pids mean the same
+    pid: int
+    birth: str  # tells a reused pid apart

@@ -1,0 +1,52 @@
+"""Each framework on two ranks, steered at its third update."""
+
+import json
+import os
+from pathlib import Path
+
+from lrd_client import lightning, transformers
+from scenarios.frameworks import accelerate_rig, lightning_rig, transformers_rig
+from scenarios.frameworks.rig import UPDATES, halve_from_rank_0
+
+SCRIPT = {3: halve_from_rank_0}
+results = {}
+
+
+def keep(name, run):
+    results[name] = {"rates": run.meter.rates, "weight": run.net.weight.item()}
+
+
+def main():
+    for order in "before", "after":
+        run = accelerate_rig.Run(order, SCRIPT, run=order)
+        run.update(UPDATES - 10)
+        run.accelerator.save_state(order)
+        run.accelerator.wait_for_everyone()
+        run.update(10)
+        run.hook.close()
+        keep(order, run)
+        run = accelerate_rig.Run(order, run=order)
+        run.accelerator.load_state(order)
+        run.update(10)
+        run.hook.close()
+        keep(f"{order} resumed", run)
+
+    options = {"max_steps": UPDATES, "lr_scheduler_type": "constant", "logging_steps": 10}
+    saving = {"save_strategy": "steps", "save_steps": UPDATES - 10}
+    run = transformers_rig.Run(transformers.LrdCallback(run="hf"), script=SCRIPT, **options, **saving)
+    run.train()
+    keep("hf", run)
+    run = transformers_rig.Run(transformers.LrdCallback(run="hf"), **options)
+    run.train(UPDATES - 10)
+    keep("hf resumed", run)
+
+    options = {"strategy": "ddp", "devices": 2, "batches": 20}
+    module = lightning_rig.Module(SCRIPT)
+    lightning_rig.fit(module, lightning.LrdCallback(run="lit"), max_epochs=UPDATES // 10, **options)
+    keep("lit", module)
+
+    Path(f"{os.environ['RANK']}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

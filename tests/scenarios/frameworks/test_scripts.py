@@ -1,0 +1,40 @@
+"""The example scripts, and the snippets in the manual."""
+
+import re
+import runpy
+import sys
+
+import pytest
+
+from scenarios.frameworks.rig import state_of
+from support.paths import ROOT
+from support.torchrun import torchrun
+
+EXAMPLES = ROOT / "clients" / "examples"
+SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.DOTALL)
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:'pin_memory'")
+
+
+@pytest.mark.parametrize(
+    "name", ["plain_loop", "with_lightning", "with_transformers", "with_accelerate", "with_torchrun"]
+)
+def test_an_example_obeys_its_signal_file(daemon, monkeypatch, capfd, name):
+    daemon.signal_file(name).write_text("1e-4\n")
+    script = str(EXAMPLES / f"{name}.py")
+    if name == "with_torchrun":
+        with torchrun(2, script, 20) as job:
+            job.wait()
+        assert "rank 1  step 0  lr" in capfd.readouterr().out
+    else:
+        monkeypatch.setattr(sys, "argv", [script, "20"])
+        runpy.run_path(script)
+    assert state_of(daemon, name) == "finished"
+    status = daemon.control.status(name)
+    assert (status.step, status.lr, status.source) == (20, 1e-4, "file")
+    assert any(point.loss for point in daemon.control._curve(name).points)
+
+
+@pytest.mark.parametrize("snippet", SNIPPETS, ids=["lightning", "transformers", "accelerate"])
+def test_a_snippet_in_the_manual_runs(snippet):
+    exec(snippet, {"__name__": "snippet"})

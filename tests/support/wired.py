@@ -1,0 +1,84 @@
+"""The daemon's and the hook's real state, joined by direct calls, so that thousands of cases take seconds."""
+
+import time
+
+from lrd import protocol
+from lrd.daemon.net.transport import Peer
+from lrd.daemon.operators import Operators
+from lrd.daemon.registry import Registry
+from lrd.daemon.signals.files import SignalFiles
+from lrd.daemon.store.journal import Journal
+from lrd.daemon.trainers import Trainers
+
+
+class WiredDaemon:
+    def __init__(self, folder):
+        self.folder, self.link, self.journal = folder, None, None
+        self.restart()
+
+    def restart(self):
+        """As after kill -9: what was not committed is gone."""
+        if self.journal is not None:
+            self.journal.close()
+        self.journal = Journal(self.folder / "journal.sqlite")
+        self.journal._database.execute("PRAGMA synchronous = OFF")
+        self.registry, files = Registry(self.journal, time.time()), SignalFiles(self.folder)
+        self.trainers = Trainers(self.registry, files, lambda peer, body: self.link.take(body))
+        self.operators = Operators(self.registry, self.trainers, files, describe=None)
+        if self.link is not None:
+            self.link.connect()
+
+    def ask(self, **request):
+        answers = []
+        self.operators.handle(protocol.decode_request(protocol.encode(request)), None, answers.append)
+        while not answers:
+            self.link.wake()
+            self.operators.settle()
+        self.trainers.publish()
+        return answers[0]
+
+    def scan(self):
+        self.trainers.scan_files()
+        self.registry.save()
+        self.trainers.publish()
+
+
+class WiredConnection:
+    """Stands in for `DaemonConnection`."""
+
+    def __init__(self, daemon, source, deliver):
+        self.snapshot = self.saved = self.absence = None
+        self.daemon, self.source, self.deliver = daemon, source, deliver
+        daemon.link = self
+        self.connect()
+
+    def connect(self):
+        hello = protocol.decode_from_trainer(protocol.encode(self.source.hello()))
+        self.peer, self.sent, self.polls = Peer(False, (b"%d" % hello.serial,)), hello.head, 0
+        self.daemon.trainers.hello(self.peer, hello)
+        self.daemon.registry.save()
+        self.daemon.trainers.publish()
+
+    def take(self, body):
+        message = protocol.decode_to_trainer(body)
+        if isinstance(message, protocol.Snapshot):
+            self.snapshot = message
+            self.deliver(message)
+        elif isinstance(message, protocol.Saved):
+            self.saved = message.head
+        elif isinstance(message, protocol.Poll):
+            self.polls = message.number
+        return True
+
+    def wake(self):
+        changes = self.source.changes_after(self.sent)
+        self.sent = changes[-1].id if changes else self.sent
+        report = protocol.Report(facts=self.source.facts(), changes=changes, answers=self.polls)
+        self.daemon.trainers.report(self.peer, report)
+        self.daemon.trainers.publish()
+
+    def wait_for_answer(self, seconds):
+        assert self.snapshot is not None
+
+    def close(self, farewell):
+        pass
