@@ -4,6 +4,8 @@ import torch
 from scenarios.frameworks.accelerate_rig import Run
 from scenarios.frameworks.rig import messages, send
 
+pytestmark = pytest.mark.trainers
+
 
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_an_override_holds_and_the_step_counts_updates(daemon, caplog, order):

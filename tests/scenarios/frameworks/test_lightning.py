@@ -23,7 +23,10 @@ from scenarios.frameworks.lightning_rig import QUIET, Module, Recorder, Steps, f
 from scenarios.frameworks.rig import Meter, Net, data, messages, send, state_of
 from support.waiting import until
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
+pytestmark = [
+    pytest.mark.trainers,
+    pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning"),
+]
 
 HALVING = Chain([MultiStep(milestones=["1ep", "75%"], gamma=0.5)])
 PLATEAU = Chain([Plateau(factor=0.5, patience=0)])

@@ -13,7 +13,7 @@ from support.torchrun import torchrun
 EXAMPLES = ROOT / "clients" / "examples"
 SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.DOTALL)
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:'pin_memory'")
+pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore:::lightning", "ignore:'pin_memory'")]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from lrd_client import lightning, transformers
 from scenarios.frameworks import lightning_rig, transformers_rig
 from scenarios.frameworks.rig import state_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore:::lightning")]
 
 each_callback = pytest.mark.parametrize("callback", [lightning.LrdCallback, transformers.LrdCallback])
 

@@ -24,7 +24,7 @@ SCHEDULERS = {
     "greedy": {"lr_scheduler_type": "greedy", "lr_scheduler_kwargs": {"patience": 0}, **EVALUATING},
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory'")
+pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore:'pin_memory'")]
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)

@@ -10,6 +10,8 @@ from scenarios.frameworks.lightning_rig import Spawned, fit
 from scenarios.frameworks.rig import UPDATES, halve_from_rank_0, state_of
 from support.torchrun import torchrun
 
+pytestmark = pytest.mark.trainers
+
 
 def on_both_ranks(folder):
     first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1))
