@@ -53,6 +53,8 @@ from lrd.protocol.terms import (
     MAX_RUNS,
     MAX_TRAINER_BYTES,
     VERSION,
+    Health,
+    HealthEvent,
     Liveness,
     Outcome,
     Shape,
@@ -71,7 +73,7 @@ from lrd.protocol.trainer import (
     ToTrainer,
     Unknown,
 )
-from lrd.protocol.values import Change, Drop, Facts, LinkStatus, Override, Point, Process
+from lrd.protocol.values import Change, Drop, Facts, Finding, LinkStatus, Override, Point, Process
 
 __all__ = [
     "MAX_OVERRIDES",
@@ -88,6 +90,7 @@ __all__ = [
     "Drop",
     "Event",
     "Facts",
+    "Finding",
     "Follow",
     "Forget",
     "Forgotten",
@@ -99,6 +102,8 @@ __all__ = [
     "GetRuns",
     "GetStatus",
     "GroupStatus",
+    "Health",
+    "HealthEvent",
     "Hello",
     "LinkStatus",
     "Liveness",

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from lrd.protocol.terms import VERSION, Liveness, Outcome, Via
+from lrd.protocol.terms import VERSION, Health, Liveness, Outcome, Via
 from lrd.protocol.values import LinkStatus, Point
 
 
@@ -64,6 +64,11 @@ class Status(Struct, frozen=True):
     framework: str | None
     framework_step: int | None
     v: int = VERSION
+    loss: float | None = None  # the latest; None if there is none, or it is not finite
+    health: Health = "ok"
+    seconds_since_update: float | None = None
+    metrics: dict[str, float | None] = {}  # each recorded name's latest value
+    health_message: str | None = None  # while it is in trouble: the numbers, and what to try
 
 
 class RunSummary(Struct, frozen=True):
@@ -75,6 +80,12 @@ class RunSummary(Struct, frozen=True):
     ranks: int
     overrides: int
     silent_seconds: float
+    loss: float | None = None  # the latest; None if there is none, or it is not finite
+    health: Health = "ok"
+    seconds_since_update: float | None = None
+    metrics: dict[str, float | None] = {}  # each recorded name's latest value
+    step_seconds: float = 0.0
+    total_steps: int | None = None
 
 
 class Event(Struct, frozen=True):
@@ -107,6 +118,7 @@ class Curve(Struct, frozen=True):
     points: list[Point]
     marks: list[Mark]
     v: int = VERSION
+    events: list[Event] = []  # rollbacks, rewinds and changes of health
 
 
 class SignalPath(Struct, frozen=True):

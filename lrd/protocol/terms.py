@@ -16,6 +16,8 @@ MAX_RUNS = 4000
 Via = Literal["file", "socket"]
 Shape = Literal["linear", "cosine", "sqrt"]
 Liveness = Literal["running", "finished", "lost"]
+Health = Literal["ok", "non_finite", "diverged", "stalled", "paused"]
+HealthEvent = Literal["spike", "non_finite", "diverged", "stalled", "recovered"]
 Outcome = Literal["applied", "scheduled", "pending", "outranked", "refused", "dry_run", "unknown"]
 
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")

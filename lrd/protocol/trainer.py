@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from lrd.protocol.terms import VERSION
-from lrd.protocol.values import Change, Facts, Override, Point, Process
+from lrd.protocol.values import Change, Facts, Finding, Override, Point, Process
 
 # What a trainer sends
 
@@ -40,6 +40,7 @@ class Report(FromTrainer, tag="report", kw_only=True):
     points: tuple[Point, ...] = ()
     answers: int = 0  # the last `Poll` seen
     leaving: Literal["finished", "lost"] | None = None
+    findings: tuple[Finding, ...] = ()
 
 
 # What the daemon sends a trainer

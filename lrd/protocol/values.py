@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from lrd.protocol.terms import Shape, Via
+from lrd.protocol.terms import Health, HealthEvent, Shape, Via
 
 
 class Override(Struct, frozen=True, omit_defaults=True):
@@ -63,6 +63,18 @@ class Point(Struct, frozen=True):
     loss: float | None = None
     highest_loss: float | None = None
     non_finite: bool = False
+    metrics: dict[str, float] = {}  # the mean of each other recorded name, such as grad_norm
+
+
+class Finding(Struct, frozen=True, omit_defaults=True):
+    """An event in a run's health, as its trainer saw it."""
+
+    id: str
+    time: float
+    step: int
+    event: HealthEvent
+    message: str
+    ends: Health | None = None  # what a `recovered` is the end of
 
 
 class LinkStatus(Struct, frozen=True):
@@ -93,6 +105,10 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     framework: str | None = None
     framework_step: int | None = None
     problems: tuple[str, ...] = ()
+    health: Health = "ok"
+    metrics: dict[str, float | None] = {}  # each recorded name's latest value; None for NaN or infinity
+    seconds_since_update: float | None = None  # release 0.1.0 sends neither this nor the next
+    stall_after: float | None = None
 
 
 class Process(Struct, frozen=True):
