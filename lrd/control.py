@@ -125,7 +125,7 @@ class Control:
         self._forget(run)
 
     def close(self) -> None:
-        if self._pid == os.getpid():  # ZMQ hangs on what a fork inherited
+        if self._pid == os.getpid():  # in a forked child, closing the parent's sockets would hang
             self._disconnect()
             if self._context is not None:
                 self._context.term()
@@ -155,14 +155,20 @@ class Control:
         sent = time.monotonic()
         pong = self._ask(protocol.Ping(), protocol.Pong)
         self._clock_read = time.monotonic()
-        self._clock_offset = pong.time - self._clock_read  # errs on the early side, which is the safe one
+        # The daemon read its clock before we read ours, so a deadline comes out early, never late.
+        self._clock_offset = pong.time - self._clock_read
         if self._clock_read - sent > 1:
-            self._clock_read -= _CLOCK_SECONDS  # too loose to use twice
+            self._clock_read -= _CLOCK_SECONDS  # a slow answer gives a poor offset: ask again next time
         return pong
+
+    def _check_daemon_can(self, request: protocol.Request) -> None:
+        if needed := request.needs():
+            protocol.require(needed, self._ping().capabilities)
 
     def _change(self, command: protocol.Command, options: Mapping[str, Any]) -> Reply:
         patience = _fill(command, options)
         command.run = command.run or self._run
+        self._check_daemon_can(command)
         began = time.monotonic()
         reply: Reply | None = None
         while True:
@@ -206,7 +212,7 @@ class Control:
             about_a_run = isinstance(refusal, _Answered) and refusal.reply.run is not None
             if about_a_run or not repeated or self._endpoint.key is None:
                 raise
-            # A key that was revoked meanwhile says nothing about the first attempt.
+            # The key may have been revoked between two attempts. The first may still have been applied.
             raise Unreachable(
                 f"the outcome is unknown: {refusal.cause}", "`lrctl status` shows it."
             ) from None
@@ -216,6 +222,7 @@ class Control:
         )
 
     def _ask(self, request: protocol.Request, kind: type[_T]) -> _T:
+        self._check_daemon_can(request)
         give_up = time.monotonic() + _ANSWER_SECONDS
         self._send(_encode(request), give_up)
         if (answer := self._receive(give_up)) is None:
@@ -305,9 +312,8 @@ def _encode(request: protocol.Request) -> bytes:
 
 
 def _read(answer: bytes, kind: type[_T]) -> _T:
-    if answer.startswith(b'{"outcome":"refused"'):
-        reply = protocol.decode(answer, Reply)
-        raise _Answered(reply)
+    if protocol.is_refusal(answer):
+        raise _Answered(protocol.decode(answer, Reply))
     return protocol.decode(answer, kind)
 
 
@@ -315,7 +321,7 @@ class _Answered(Refused):
     """A refusal by the daemon, with its reply."""
 
     def __init__(self, reply: Reply) -> None:
-        cause, _, remedy = (reply.error or "").partition(". Nothing changed.")
-        super().__init__(cause, f"Nothing changed.{remedy}")
-        self.args = (reply,)
+        refusal = protocol.refusal_in_reply(reply)
+        super().__init__(refusal.cause, refusal.remedy)
+        self.args = (reply,)  # what pickle passes to `__init__`
         self.reply = reply

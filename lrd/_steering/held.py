@@ -14,7 +14,7 @@ from lrd._steering import guard, stack
 from lrd._steering.plan import Baseline, Plan
 from lrd._steering.stack import Rates
 from lrd.chain._door import Schedule
-from lrd.protocol import Change, Drop, Override, encode
+from lrd.protocol import Change, Drop, Override, encode, refusing_drop
 
 
 class HeldOverrides:
@@ -69,7 +69,7 @@ class HeldOverrides:
                 self.baseline.ratios if self.baseline.chained else stack.ratios_of(own, self.baseline.ratios)
             )
             for key, refusal in guard.offenders(acting, fresh, step, peak, ratios).items():
-                self._end(Drop(key, "guard" if key in self.committed else "refused", str(refusal)))
+                self._end(refusing_drop(key, "guard" if key in self.committed else "refused", refusal))
         self._replan(step)
         ramps = {o.id for o in self.plan.acting if o.id in fresh and o.over and o.kind != "scale"}
         if ramps and peak is not None:
@@ -104,7 +104,7 @@ class HeldOverrides:
     def _take(self, override: Override, step: int) -> None:
         at = override.at if override.via == "socket" and override.start is None else None
         if at is not None and at < step:
-            self._end(Drop(override.id, "refused", str(past_step(at, step))))
+            self._end(refusing_drop(override.id, "refused", past_step(at, step)))
         else:
             self.held[override.id] = stack.placed(override, step)
 
@@ -126,7 +126,7 @@ class HeldOverrides:
                         override.schedule, self.baseline.schedule.progress
                     )
             except Refused as refusal:
-                self._end(Drop(override.id, "refused", str(refusal)))
+                self._end(refusing_drop(override.id, "refused", refusal))
         self._followed = followed
 
     def _fix_origins(self, ramps: set[str], step: int, own: Rates) -> None:

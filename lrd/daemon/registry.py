@@ -1,9 +1,7 @@
 """All the runs: finding one, and keeping them in step with the journal."""
 
 import time
-
-import msgspec
-import structlog
+from collections.abc import Sequence
 
 from lrd import protocol
 from lrd._errors import Refused, suggest
@@ -11,21 +9,25 @@ from lrd._net.process import is_alive
 from lrd._records.points import thin
 from lrd._text import quoted
 from lrd.daemon.core.reports import summarise
-from lrd.daemon.core.run import Record, Run
+from lrd.daemon.core.run import News, Record, Run
+from lrd.daemon.outlets.outlet import Outlet, deliver
 from lrd.daemon.store.journal import Journal
 from lrd.protocol import Reply
-
-log = structlog.get_logger()
 
 _RECENT_SECONDS = 3600
 _MAX_UNSAVED_POINTS = 1024
 
 
 class Registry:
-    """Running and recent runs stay in memory; the others are loaded when asked for."""
+    """Finds a run by name or lineage, and commits what changed. Only the main thread uses it.
 
-    def __init__(self, journal: Journal, now: float) -> None:
+    Running and recent runs stay in memory; the others are loaded from the journal when asked for.
+    """
+
+    def __init__(self, journal: Journal, now: float, outlets: Sequence[Outlet] = ()) -> None:
         self.journal = journal
+        self._outlets = outlets
+        self._news: list[News] = []  # waits for the next commit
         self.runs: dict[str, Run] = {}
         self._by_name: dict[str, Run] = {}
         self._dirty: set[Run] = set()
@@ -122,18 +124,19 @@ class Registry:
         return len(lineages)
 
     def touch(self, run: Run) -> None:
-        """Log what has happened to `run`, and have it written at the next `save`."""
+        """Have what happened to `run` written, and then announced, at the next `save`."""
         self._dirty.add(run)
-        for event in run.news:
-            fields = {k: v for k, v in msgspec.structs.asdict(event).items() if v is not None}
-            kind, _, _ = fields.pop("event"), fields.pop("time"), fields.pop("lineage")
-            subject = "override" if "via" in fields else "run"
-            (log.warning if kind in ("refused", "lost") else log.info)(
-                f"{subject}_{kind}", run=run.name, **fields
-            )
+        self._news += run.news
         run.news.clear()
 
     def save(self) -> bool:
+        """Commit, and then tell the outlets. On a full disk they are still told: the events did happen."""
+        saved = self._commit()
+        news, self._news = self._news, []
+        deliver(news, self._outlets)
+        return saved
+
+    def _commit(self) -> bool:
         for _ in range(2):  # a journal found damaged starts over, and is tried again
             if self.journal.blank:
                 self._write_anew()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import assert_never
 
 import structlog
 import zmq
@@ -18,6 +19,7 @@ from lrd._text import quoted
 from lrd._version import __version__
 from lrd.daemon.net.transport import Message, Peer, Transport
 from lrd.daemon.operators import Operators, failure
+from lrd.daemon.outlets.log import log_event
 from lrd.daemon.registry import Registry
 from lrd.daemon.signals.files import SignalFiles
 from lrd.daemon.signals.watcher import Watcher
@@ -46,7 +48,7 @@ class Server:
         os.set_blocking(self._wake_write, False)
         self._watcher = cleanup.enter_context(closing(Watcher(signals, self._wake)))
         self._files = SignalFiles(signals)
-        self._registry = Registry(self._journal, time.time())
+        self._registry = Registry(self._journal, time.time(), outlets=[log_event])
         self._trainers = Trainers(self._registry, self._files, self._transport.send)
         self._operators = Operators(self._registry, self._trainers, self._files, self._describe)
         self._notifier = Notifier()
@@ -85,6 +87,7 @@ class Server:
             self._registry.touch(run)
         self._registry.save()
         self._operators.settle(everything=True)
+        self._registry.save()  # a command that was waiting may just have been refused
         log.info("daemon_stopped")
 
     def _stop(self, number: int, frame: object) -> None:
@@ -129,29 +132,35 @@ class Server:
 
     def _dispatch(self, message: Message) -> None:
         peer, body = message.peer, message.body
-        from_trainer = body is not None and protocol.is_from_trainer(body)
-        is_question = False
+        received: protocol.AnyRequest | protocol.AnyFromTrainer | None = None
         try:
             if message.revoked:
                 self._trainers.drop_peer(peer, f"its key {message.key} was revoked")
                 raise Refused(f"the key {quoted(message.key)} is revoked", "Ask for a new key.")
             if body is None:
                 raise Refused("the message has many parts", "Send one frame of JSON.")
-            if not from_trainer:
-                self._routine = False
-                is_question = not isinstance(request := protocol.decode_request(body), protocol.Command)
-                self._operators.handle(request, message.key, partial(self._answer, peer))
-            elif isinstance(news := protocol.decode_from_trainer(body), protocol.Report):
-                self._trainers.report(peer, news)
-            elif self._trainers.hello(peer, news):
-                self._registry.save()
-        except Refused as refusal:
-            if not is_question:  # `lrctl watch` asks each second for a run that has yet to start
-                log.warning("request_refused", cause=refusal.cause, key=message.key)
-            self._answer(peer, protocol.Rejected(str(refusal)) if from_trainer else protocol.refusal(refusal))
+            match received := protocol.decode_to_daemon(body):
+                case protocol.Report():
+                    self._trainers.report(peer, received)
+                case protocol.Hello():
+                    if self._trainers.hello(peer, received):
+                        self._registry.save()
+                case protocol.Request():
+                    self._routine = False
+                    self._operators.handle(received, message.key, partial(self._answer, peer))
+                case _:
+                    assert_never(received)
         except Exception as error:
+            # `lrctl watch` asks each second for a run that has yet to start, which would fill the log.
+            if isinstance(error, Refused) and not isinstance(received, protocol.Question):
+                log.warning("request_refused", cause=error.cause, key=message.key)
             reply = failure(error)
-            self._answer(peer, protocol.Rejected(reply.message) if from_trainer else reply)
+            if body is not None and protocol.is_from_trainer(body):
+                self._answer(
+                    peer, protocol.Rejected(str(error) if isinstance(error, Refused) else reply.message)
+                )
+            else:
+                self._answer(peer, reply)
 
     def _answer(self, peer: Peer, answer: object) -> None:
         self._transport.send(peer, protocol.encode(answer))
@@ -167,6 +176,7 @@ class Server:
             connected_runs=self._trainers.count,
             journal_problem=self._journal.write_problem or self._journal.loss,
             watch_problem=self._watcher.problem,
+            capabilities=protocol.CAPABILITIES,
         )
 
 

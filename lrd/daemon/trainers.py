@@ -10,7 +10,7 @@ from lrd import protocol
 from lrd._errors import Refused
 from lrd._net.process import is_alive
 from lrd.daemon.core import reports
-from lrd.daemon.core.run import Record, Run
+from lrd.daemon.core.run import Gone, Record, Run
 from lrd.daemon.net.transport import Peer
 from lrd.daemon.registry import Registry
 from lrd.daemon.signals.files import SignalFiles
@@ -136,6 +136,12 @@ class Trainers:
             self._tell(line, protocol.Saved(line.saved))
         return run
 
+    def select(self, name: str | None, *, looking: bool = False) -> Run:
+        """The run that a request means, as in `Registry.select`, marked lost if its trainer has just died."""
+        run = self._registry.select(name, time.time(), looking=looking)
+        self.check(run, at_once=True)
+        return run
+
     def changed(self, run: Run) -> None:
         self._registry.touch(run)
         if run in self._lines:
@@ -203,7 +209,7 @@ class Trainers:
         if run := self._runs.get(peer):
             self.disconnect(run, "lost", why)
 
-    def disconnect(self, run: Run, state: protocol.Liveness, why: str | None = None) -> None:
+    def disconnect(self, run: Run, state: Gone, why: str | None = None) -> None:
         if run.record.state == "running" or run in self._lines:
             reports.leave(run, state, time.time(), why)
             self._registry.touch(run)

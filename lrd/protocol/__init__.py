@@ -1,7 +1,7 @@
 """Every message on the wire. docs/protocol.md is the contract; these Python names are private.
 
-Each message is one frame of JSON. Unknown fields are ignored, so a new field needs only a default.
-Nothing here does I/O.
+Each message is one frame of JSON. Unknown fields are ignored, so a new field needs only a default; one that
+changes a request's meaning also needs a capability. Nothing here does I/O.
 """
 
 from lrd.protocol.answers import (
@@ -17,17 +17,24 @@ from lrd.protocol.answers import (
     SignalPath,
     Status,
 )
+from lrd.protocol.capabilities import CAPABILITIES, RESERVED_FIELDS, require, reserved
 from lrd.protocol.codec import (
     check_size,
     decode,
     decode_from_trainer,
     decode_request,
+    decode_to_daemon,
     decode_to_trainer,
     encode,
     is_from_trainer,
-    refusal,
+    is_refusal,
 )
+from lrd.protocol.refusals import refusal, refusal_in_drop, refusal_in_reply, refusal_text, refusing_drop
 from lrd.protocol.requests import (
+    AnyCommand,
+    AnyQuestion,
+    AnyRequest,
+    AnyTimed,
     Clear,
     Command,
     Cooldown,
@@ -40,6 +47,7 @@ from lrd.protocol.requests import (
     GetRuns,
     GetStatus,
     Ping,
+    Question,
     Request,
     Scale,
     Set,
@@ -53,6 +61,7 @@ from lrd.protocol.terms import (
     MAX_RUNS,
     MAX_TRAINER_BYTES,
     VERSION,
+    EventName,
     Health,
     HealthEvent,
     Liveness,
@@ -63,6 +72,8 @@ from lrd.protocol.terms import (
     without_suffix,
 )
 from lrd.protocol.trainer import (
+    AnyFromTrainer,
+    AnyToTrainer,
     FromTrainer,
     Hello,
     Poll,
@@ -73,15 +84,23 @@ from lrd.protocol.trainer import (
     ToTrainer,
     Unknown,
 )
-from lrd.protocol.values import Change, Drop, Facts, Finding, LinkStatus, Override, Point, Process
+from lrd.protocol.values import Change, Drop, Facts, Finding, LinkStatus, Outline, Override, Point, Process
 
 __all__ = [
+    "CAPABILITIES",
     "MAX_OVERRIDES",
     "MAX_REASON",
     "MAX_REQUEST_BYTES",
     "MAX_RUNS",
     "MAX_TRAINER_BYTES",
+    "RESERVED_FIELDS",
     "VERSION",
+    "AnyCommand",
+    "AnyFromTrainer",
+    "AnyQuestion",
+    "AnyRequest",
+    "AnyTimed",
+    "AnyToTrainer",
     "Change",
     "Clear",
     "Command",
@@ -89,6 +108,7 @@ __all__ = [
     "Curve",
     "Drop",
     "Event",
+    "EventName",
     "Facts",
     "Finding",
     "Follow",
@@ -109,6 +129,7 @@ __all__ = [
     "Liveness",
     "Mark",
     "Outcome",
+    "Outline",
     "Override",
     "OverrideStatus",
     "Ping",
@@ -116,6 +137,7 @@ __all__ = [
     "Poll",
     "Pong",
     "Process",
+    "Question",
     "Rejected",
     "Reply",
     "Report",
@@ -137,10 +159,18 @@ __all__ = [
     "decode",
     "decode_from_trainer",
     "decode_request",
+    "decode_to_daemon",
     "decode_to_trainer",
     "encode",
     "is_from_trainer",
+    "is_refusal",
     "refusal",
+    "refusal_in_drop",
+    "refusal_in_reply",
+    "refusal_text",
+    "refusing_drop",
+    "require",
+    "reserved",
     "run_name",
     "without_suffix",
 ]

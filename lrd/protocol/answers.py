@@ -23,6 +23,8 @@ class Reply(Struct, frozen=True):
     saved: bool = True
     patience: float = 0.0  # how many seconds a pending change is worth waiting for
     v: int = VERSION
+    cause: str | None = None  # `error` in two parts
+    remedy: str | None = None
 
 
 class GroupStatus(Struct, frozen=True):
@@ -90,7 +92,7 @@ class RunSummary(Struct, frozen=True):
 
 class Event(Struct, frozen=True):
     time: str  # ISO 8601, UTC
-    event: str
+    event: str  # an `EventName`, or a name from a later release's daemon
     lineage: str
     id: str | None = None
     step: int | None = None
@@ -138,6 +140,7 @@ class Pong(Struct, frozen=True):
     journal_problem: str | None
     watch_problem: str | None
     v: int = VERSION
+    capabilities: tuple[str, ...] = ()
 
 
 class Forgotten(Struct, frozen=True):

@@ -1,72 +1,84 @@
-"""Messages to bytes and back."""
+"""Messages to bytes and back.
 
-from typing import Any, TypeVar
+`op` comes first in what `encode` writes, and `outcome` first in a `Reply`. That must stay so: release 0.1.0
+tells messages apart by their first bytes.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, get_args
 
 import msgspec
 from msgspec import Struct
 
 from lrd._errors import Refused, suggest
 from lrd._text import plain, quoted
-from lrd.protocol.answers import Reply
-from lrd.protocol.requests import (
-    Clear,
-    Cooldown,
-    Follow,
-    Forget,
-    GetCurve,
-    GetExport,
-    GetHistory,
-    GetPath,
-    GetRuns,
-    GetStatus,
-    Ping,
-    Request,
-    Scale,
-    Set,
-    Undo,
-)
+from lrd.protocol.capabilities import RESERVED_FIELDS, reserved
+from lrd.protocol.requests import AnyRequest
 from lrd.protocol.terms import MAX_REQUEST_BYTES, VERSION
-from lrd.protocol.trainer import Hello, Poll, Rejected, Report, Saved, Snapshot, ToTrainer, Unknown
+from lrd.protocol.trainer import AnyFromTrainer, AnyToTrainer
 
 _T = TypeVar("_T")
-_REQUESTS = (
-    *(Set, Scale, Cooldown, Follow, Undo, Clear),
-    *(Ping, GetStatus, GetRuns, GetHistory, GetPath, GetCurve, GetExport, Forget),
-)
 _EXAMPLE = 'Send one JSON object, such as {"op": "set", "lr": 1e-4}.'
+_TO_DAEMON = AnyRequest | AnyFromTrainer
 
 encode = msgspec.json.Encoder().encode
 
 
 class _Header(Struct):
+    """Read before the rest, so that a message from a later release is refused for the right reason."""
+
     op: str
     v: int = VERSION
+    knob: Any = None
+    knobs: Any = None
+    then: Any = None
+    action: Any = None
+
+
+class _Verdict(Struct):
+    outcome: str | None = None
 
 
 def decode(data: bytes | str, kind: type[_T]) -> _T:
-    try:
-        return msgspec.json.decode(data, type=kind)
-    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else plain(str(error))[:200]
-        raise Refused(f"the message cannot be read: {cause}", _EXAMPLE) from None
+    message: _T = _decode(data, kind)
+    return message
 
 
-def _decode_one_of(data: bytes, kinds: tuple[type[Struct], ...]) -> Any:
-    header = decode(data, _Header)
-    if header.v != VERSION:
-        raise Refused(
-            f"the message has protocol version {quoted(header.v)}, and this lrd speaks {VERSION}",
-            "Install the same lrd release on both sides, and restart the daemon.",
-        )
-    for kind in kinds:
-        if kind.__struct_config__.tag == header.op:
-            return decode(data, kind)
-    ops = [str(kind.__struct_config__.tag) for kind in _REQUESTS]
-    raise Refused(f"unknown op {quoted(header.op)}", suggest(header.op, ops))
+def decode_to_daemon(data: bytes) -> AnyRequest | AnyFromTrainer:
+    if len(data) > MAX_REQUEST_BYTES and not is_from_trainer(data):
+        check_size(data)
+    message: AnyRequest | AnyFromTrainer = _decode_one_of(data, _TO_DAEMON)
+    return message
+
+
+def decode_request(data: bytes) -> AnyRequest:
+    request: AnyRequest = _decode_one_of(check_size(data), AnyRequest)
+    return request
+
+
+def decode_from_trainer(data: bytes) -> AnyFromTrainer:
+    message: AnyFromTrainer = _decode_one_of(data, AnyFromTrainer)
+    return message
+
+
+def decode_to_trainer(data: bytes) -> AnyToTrainer:
+    message: AnyToTrainer = _decode_one_of(data, AnyToTrainer)
+    return message
 
 
 def is_from_trainer(data: bytes) -> bool:
-    return data.startswith((b'{"op":"report"', b'{"op":"hello"'))
+    """Whether its `op` is a trainer's, even if the rest cannot be read."""
+    try:
+        return decode(data, _Header).op in _kinds(AnyFromTrainer)
+    except Refused:
+        return False
+
+
+def is_refusal(answer: bytes) -> bool:
+    """Whether the daemon sent a refused `Reply`, which it may do in place of any answer."""
+    verdict = _decode(answer, _Verdict | list[msgspec.Raw])
+    return isinstance(verdict, _Verdict) and verdict.outcome == "refused"
 
 
 def check_size(data: bytes) -> bytes:
@@ -75,21 +87,36 @@ def check_size(data: bytes) -> bytes:
     return data
 
 
-def decode_request(data: bytes) -> Request:
-    request: Request = _decode_one_of(check_size(data), _REQUESTS)
-    return request
+def _decode_one_of(data: bytes, union: object) -> Any:
+    header = decode(data, _Header)
+    if header.v != VERSION:
+        raise Refused(
+            f"the message has protocol version {quoted(header.v)}, and this lrd speaks {VERSION}",
+            "Install the same lrd release on both sides, and restart the daemon.",
+        )
+    if (kind := _kinds(union).get(header.op)) is None:
+        raise Refused(f"unknown op {quoted(header.op)}", suggest(header.op, _kinds(AnyRequest)))
+    for field in RESERVED_FIELDS:
+        # A message honours a reserved field by declaring it.
+        if getattr(header, field) is not None and field not in kind.__struct_encode_fields__:
+            raise reserved(field, header.op)
+    return _decode(data, union)
 
 
-def decode_from_trainer(data: bytes) -> Hello | Report:
-    message: Hello | Report = _decode_one_of(data, (Report, Hello))
-    return message
+def _decode(data: bytes | str, kind: object) -> Any:
+    try:
+        return _decoder(kind)(data)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else plain(str(error))[:200]
+        raise Refused(f"the message cannot be read: {cause}", _EXAMPLE) from None
 
 
-def decode_to_trainer(data: bytes) -> ToTrainer:
-    message: ToTrainer = _decode_one_of(data, (Saved, Snapshot, Poll, Unknown, Rejected))
-    return message
+@cache
+def _decoder(kind: Any) -> Callable[[bytes | str], Any]:
+    return msgspec.json.Decoder(kind).decode
 
 
-def refusal(error: Refused, run: str | None = None) -> Reply:
-    text = f"{error.cause}. Nothing changed. {error.remedy}".strip()
-    return Reply("refused", run=run, error=text, message=text)
+@cache
+def _kinds(union: Any) -> dict[str, type[Struct]]:
+    """The members of a tagged union, by `op`."""
+    return {kind.__struct_config__.tag: kind for kind in get_args(union)}

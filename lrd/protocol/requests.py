@@ -1,6 +1,10 @@
-"""What an operator asks the daemon."""
+"""What an operator asks the daemon: commands, which change the rate, and questions.
 
-from typing import Any
+A request exists once it is in a union at the end of this file. The daemon matches on those unions, so mypy
+then names each place that must handle it.
+"""
+
+from typing import Any, TypeAlias
 
 from msgspec import Struct, field
 
@@ -12,6 +16,10 @@ class Request(Struct, tag_field="op", kw_only=True, omit_defaults=True):
     id: str | None = None
     deadline: float | None = None  # on the daemon's clock, which `ping` tells
     run: str | None = None
+
+    def needs(self) -> tuple[str, ...]:
+        """The capabilities without which a daemon or trainer would misread this request."""
+        return ()
 
 
 class Command(Request, kw_only=True):
@@ -32,7 +40,7 @@ class Timed(Command, kw_only=True):
     over: int | float | str | None = None
     shape: str | None = None
     duration: int | float | str | None = field(default=None, name="for")
-    duration_alias: int | float | str | None = field(default=None, name="duration")
+    duration_alias: int | float | str | None = field(default=None, name="duration")  # as Control spells it
     group: int | str | None = None
 
 
@@ -62,33 +70,43 @@ class Clear(Command, tag="clear", kw_only=True):
     override: str | None = None
 
 
-class Ping(Request, tag="ping"):
+class Question(Request, kw_only=True):
+    """Any other request."""
+
+
+class Ping(Question, tag="ping"):
     pass
 
 
-class GetStatus(Request, tag="status"):
+class GetStatus(Question, tag="status"):
     pass
 
 
-class GetRuns(Request, tag="runs"):
+class GetRuns(Question, tag="runs"):
     pass
 
 
-class GetHistory(Request, tag="history"):
+class GetHistory(Question, tag="history"):
     pass
 
 
-class GetPath(Request, tag="path"):
+class GetPath(Question, tag="path"):
     pass
 
 
-class GetCurve(Request, tag="curve"):
+class GetCurve(Question, tag="curve"):
     pass
 
 
-class GetExport(Request, tag="export", kw_only=True):
+class GetExport(Question, tag="export", kw_only=True):
     lineage: str | None = None
 
 
-class Forget(Request, tag="forget"):
+class Forget(Question, tag="forget"):
     pass
+
+
+AnyTimed: TypeAlias = Set | Scale | Cooldown | Follow
+AnyCommand: TypeAlias = AnyTimed | Undo | Clear
+AnyQuestion: TypeAlias = Ping | GetStatus | GetRuns | GetHistory | GetPath | GetCurve | GetExport | Forget
+AnyRequest: TypeAlias = AnyCommand | AnyQuestion

@@ -19,6 +19,25 @@ Liveness = Literal["running", "finished", "lost"]
 Health = Literal["ok", "non_finite", "diverged", "stalled", "paused"]
 HealthEvent = Literal["spike", "non_finite", "diverged", "stalled", "recovered"]
 Outcome = Literal["applied", "scheduled", "pending", "outranked", "refused", "dry_run", "unknown"]
+EventName = Literal[
+    # The run's life
+    "started",
+    "resumed",
+    "forked",
+    "finished",
+    "lost",
+    # What became of a command or a signal file
+    "accepted",
+    "withdrawn",
+    "refused",
+    "retired",
+    # What an update changed
+    "scheduled",
+    "applied",
+    "outranked",
+    "ended",
+    "cut",
+]
 
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 

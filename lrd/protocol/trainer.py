@@ -1,6 +1,6 @@
 """What a trainer and the daemon say to each other."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -20,7 +20,7 @@ class Hello(FromTrainer, tag="hello", kw_only=True):
     name: str
     lineage: str
     session: str  # new at each start and each load
-    serial: int  # counts this process's hellos, so that a late one is known
+    serial: int  # counts this process's hellos, so that one that was overtaken can be ignored
     process: Process
     first_step: int
     resumed: bool
@@ -32,9 +32,12 @@ class Hello(FromTrainer, tag="hello", kw_only=True):
     head: str | None
     changes: tuple[Change, ...]
     facts: Facts
+    capabilities: tuple[str, ...] = ()
 
 
 class Report(FromTrainer, tag="report", kw_only=True):
+    """Sent every second, after a change, and when polled."""
+
     facts: Facts
     changes: tuple[Change, ...] = ()
     points: tuple[Point, ...] = ()
@@ -61,6 +64,7 @@ class Snapshot(ToTrainer, frozen=True, tag="snapshot"):
     overrides: tuple[Override, ...]
     lines: dict[str, str]  # a signal file line's identity -> its override's id
     warnings: tuple[str, ...] = ()
+    capabilities: tuple[str, ...] = ()  # the daemon's
 
 
 class Saved(ToTrainer, frozen=True, tag="saved"):
@@ -70,6 +74,8 @@ class Saved(ToTrainer, frozen=True, tag="saved"):
 
 
 class Poll(ToTrainer, frozen=True, tag="poll"):
+    """Asks for a `Report` now."""
+
     number: int
 
 
@@ -78,4 +84,10 @@ class Unknown(ToTrainer, frozen=True, tag="unknown"):
 
 
 class Rejected(ToTrainer, frozen=True, tag="rejected"):
+    """The daemon will not serve this trainer."""
+
     error: str
+
+
+AnyFromTrainer: TypeAlias = Hello | Report
+AnyToTrainer: TypeAlias = Snapshot | Saved | Poll | Unknown | Rejected

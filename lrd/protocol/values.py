@@ -31,9 +31,12 @@ class Override(Struct, frozen=True, omit_defaults=True):
 
 
 class Drop(Struct, frozen=True):
+    """An override left the trainer's stack."""
+
     id: str
     cause: Literal["withdrawn", "expired", "guard", "refused"]
     message: str = ""
+    refusal: tuple[str, str] | None = None  # `message` as cause and remedy
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
@@ -77,6 +80,14 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     ends: Health | None = None  # what a `recovered` is the end of
 
 
+class Outline(Struct, frozen=True, omit_defaults=True):
+    """What the daemon must know of a run's chain, besides each link's rate, to predict an update."""
+
+    ends: tuple[int | None, ...] = ()  # for each link, the step at which it stops answering
+    cut: float = 1.0  # the product of the plateau link's cuts so far
+    min_lr: float = 0.0  # the plateau link's floor
+
+
 class LinkStatus(Struct, frozen=True):
     kind: str
     lr: float | None
@@ -87,10 +98,10 @@ class LinkStatus(Struct, frozen=True):
 class Facts(Struct, frozen=True, omit_defaults=True):
     """How a run stands, as its trainer sees it."""
 
-    step: int = 0
-    lrs: tuple[float, ...] = ()
-    scheduled: tuple[float, ...] = ()
-    ratios: tuple[float, ...] = ()
+    step: int = 0  # of the next update
+    lrs: tuple[float, ...] = ()  # each group's rate in the last update
+    scheduled: tuple[float, ...] = ()  # the rates beneath the overrides in that update
+    ratios: tuple[float, ...] = ()  # each group's base rate over the schedule's
     groups: tuple[str | None, ...] = ()
     links: tuple[LinkStatus, ...] = ()
     base: float = 0.0  # the peak for a followed schedule that has none
@@ -105,6 +116,7 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     framework: str | None = None
     framework_step: int | None = None
     problems: tuple[str, ...] = ()
+    outline: Outline | None = None  # release 0.1.0 sends none
     health: Health = "ok"
     metrics: dict[str, float | None] = {}  # each recorded name's latest value; None for NaN or infinity
     seconds_since_update: float | None = None  # release 0.1.0 sends neither this nor the next

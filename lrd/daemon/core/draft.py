@@ -1,7 +1,7 @@
 """From what an operator asked for to an override: first checked by itself, then fitted to a run."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, assert_never, cast, get_args
 
 from msgspec.structs import replace
 
@@ -61,7 +61,7 @@ def check_reason(reason: str | None) -> str | None:
     return reason or None
 
 
-def draft_of(request: protocol.Timed) -> OverrideDraft:
+def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
     over = _optional_length(request.over, "--over")
     given_duration = request.duration_alias if request.duration is None else request.duration
     duration = _optional_length(given_duration, "--for")
@@ -79,20 +79,22 @@ def draft_of(request: protocol.Timed) -> OverrideDraft:
     }
     kind: Literal["set", "scale", "follow"] = "set"
     value, schedule = 0.0, None
-    if isinstance(request, protocol.Set):
-        value = non_negative(request.lr, "the rate")
-        text = f"set {_short(value)}"
-    elif isinstance(request, protocol.Scale):
-        kind, value = "scale", non_negative(request.factor, "the factor")
-        text = f"scale {_short(value)}"
-    elif isinstance(request, protocol.Cooldown):
-        if over is not None:
-            raise Refused("a cooldown's length is its ramp, so it takes no --over", "Leave --over out.")
-        value, over = non_negative(request.to, "--to"), _optional_length(request.length, "the length")
-        text = f"cooldown {over}" + (f" --to {_short(value)}" if value else "")
-    else:
-        assert isinstance(request, protocol.Follow)
-        kind, schedule, text = "follow", request.schedule, f"follow {plain(request.name[:200])}"
+    match request:
+        case protocol.Set():
+            value = non_negative(request.lr, "the rate")
+            text = f"set {_short(value)}"
+        case protocol.Scale():
+            kind, value = "scale", non_negative(request.factor, "the factor")
+            text = f"scale {_short(value)}"
+        case protocol.Cooldown():
+            if over is not None:
+                raise Refused("a cooldown's length is its ramp, so it takes no --over", "Leave --over out.")
+            value, over = non_negative(request.to, "--to"), _optional_length(request.length, "the length")
+            text = f"cooldown {over}" + (f" --to {_short(value)}" if value else "")
+        case protocol.Follow():
+            kind, schedule, text = "follow", request.schedule, f"follow {plain(request.name[:200])}"
+        case _:
+            assert_never(request)
     text += "".join(
         f" --{name} {plain(str(given)[:200])}" for name, given in options.items() if given is not None
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from lrd._errors import Refused
-from lrd.daemon.core.commands import check_additions, missing_ranks, override_id
+from lrd.daemon.core.admission import check_additions, missing_ranks, override_id
 from lrd.daemon.core.run import Entry, Run
 from lrd.daemon.core.signal_text import SignalLine
 from lrd.protocol import Override

@@ -1,18 +1,15 @@
 """What a trainer's messages do to a run: confirmations, resumes and rollbacks. No I/O."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from msgspec.structs import replace
-
 from lrd._errors import Refused
 from lrd._steering import stack
-from lrd._text import plain, rate_text
-from lrd.daemon.core.run import Entry, Run, Ticket
-from lrd.protocol import Change, Drop, Facts, Hello, Liveness, Override, Reply, refusal
+from lrd._text import plain
+from lrd.daemon.core import tickets
+from lrd.daemon.core.run import Entry, Gone, Run
+from lrd.protocol import Change, Drop, EventName, Facts, Hello, Override
 
-_REMARKABLE_DROP = 1000
 _ENDINGS = {"clear": "cleared", "undo": "undone", "file": "removed from the signal file"}
 
 
@@ -67,7 +64,7 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], known_run: bool,
     if resumed:
         _note_start(run, hello, known_run, now)
     record.session, record.serial, record.process = hello.session, hello.serial, hello.process
-    record.head, record.registered = hello.head, now
+    record.head, record.registered, record.capabilities = hello.head, now, hello.capabilities
     hear(run, hello.facts, now)
 
 
@@ -78,7 +75,7 @@ def hear(run: Run, facts: Facts, now: float) -> None:
     record.facts, record.heard = facts, now
 
 
-def leave(run: Run, state: Liveness, now: float, why: str | None = None) -> None:
+def leave(run: Run, state: Gone, now: float, why: str | None = None) -> None:
     if run.record.state != state:
         run.record.state = state
         run.note(now, state, step=run.record.facts.step, message=why)
@@ -111,18 +108,12 @@ def confirm(run: Run, change: Change, past: Mapping[str, Entry], now: float) -> 
         entry = run.live.get(key) or past.get(key)
         if about := entry.override if entry else overrides.get(key):
             overrides[key] = about
-            event, why = ("outranked", f"the {link} link hides it") if link else ("applied", None)
+            event: EventName = "outranked" if link else "applied"
+            why = f"the {link} link hides it" if link else None
             run.note(when, event, about, step=change.step, message=why, **_rates(about, change))
     if change.cut is not None:
         run.note(when, "cut", step=change.step, text="plateau cut", **_rates(None, change))
-
-    waiting = []
-    for ticket in record.tickets:
-        if reply := ticket.revision <= change.revision and _settle(run, ticket, change, overrides):
-            run.unsaved.replies[ticket.request] = reply
-        else:
-            waiting.append(ticket)
-    record.tickets = waiting
+    tickets.settle(run, change, overrides)
 
 
 def _ran_out(run: Run, entry: Entry) -> bool:
@@ -135,7 +126,8 @@ def _ran_out(run: Run, entry: Entry) -> bool:
 
 
 def _note_start(run: Run, hello: Hello, known_run: bool, now: float) -> None:
-    event, message = "resumed" if hello.resumed else "started", None
+    event: EventName = "resumed" if hello.resumed else "started"
+    message = None
     if known_run and run.record.facts.step > hello.first_step:
         message = f"rolled back from step {run.record.facts.step:,}"
     elif not known_run and run.record.forked_from:
@@ -167,73 +159,3 @@ def _rates(override: Override | None, change: Change) -> dict[str, Any]:
         "lr": stack.aimed_at(override, change.lrs),
         "previous_lr": stack.aimed_at(override, change.previous_lrs),
     }
-
-
-def _settle(run: Run, ticket: Ticket, change: Change, overrides: Mapping[str, Override]) -> Reply | None:
-    key = ticket.override or ""
-    override = run.live[key].override if key in run.live else overrides.get(key)
-    lr, previous = _rates(override, change).values()
-    moved = f"applied at step {change.step:,}, {rate_text(previous)} -> {rate_text(lr)}"
-    guarded = [drop for drop in change.drop if drop.cause == "guard" and drop.id != key][:10]
-    notes = (*ticket.notes, *(f"the guard ended override {drop.id}: {drop.message}" for drop in guarded))
-    reply = Reply("applied", run.name, ticket.override, change.step, lr, previous, notes=notes)
-    if not ticket.adds:
-        ended = f"override {key} ended" if key else "back on the schedule"
-        return replace(reply, message=f"{moved} ({ended})")
-    if key in change.started and override is not None:
-        if link := change.started[key]:
-            return replace(reply, outcome="outranked", message=_outranked(run, override, link, lr))
-        notes = (*_remarks(run, override, change, lr, previous), *notes)
-        return replace(reply, message=f"{moved} (override {key})", notes=notes)
-    if key not in run.live:
-        why = next((drop.message for drop in change.drop if drop.id == key), "")
-        cause, _, remedy = (why or f"{ticket.text} was withdrawn before any update used it").partition(". ")
-        return replace(refusal(Refused(cause, remedy), run.name), id=key)
-    start = run.live[key].override.start
-    if start is None:
-        return None
-    if start > change.step:
-        message = f"scheduled for step {start:,} (override {key})"
-        return replace(reply, outcome="scheduled", step=start, lr=None, previous_lr=lr, message=message)
-    return replace(reply, step=start, previous_lr=None, message=f"applied at step {start:,} (override {key})")
-
-
-def _outranked(run: Run, override: Override, link: str, lr: float | None) -> str:
-    lift = {
-        "file": f"Delete or edit {plain(run.record.signal_file)} to lift it",
-        "socket": "Clear that link's override to lift it",
-    }.get(link, "It applies once that link ends")
-    return (
-        f"outranked: {override.text} is stored, but the {link} link keeps the rate at {rate_text(lr)}. "
-        f"{lift}, or withdraw this change: lrctl clear {override.id} --run {run.name}"
-    )
-
-
-def _remarks(
-    run: Run, override: Override, change: Change, lr: float | None, previous: float | None
-) -> list[str]:
-    remarks = []
-    if override.over and override.over > (override.duration or math.inf):
-        remarks.append("its window ends before its ramp does")
-    elif override.over:
-        goal = {"set": rate_text(override.value), "scale": f"{override.value:g} times the rate beneath"}
-        last = change.step + override.over - 1
-        remarks.append(f"it ramps to {goal.get(override.kind, 'the schedule')}, reached at step {last:,}")
-    if override.duration:
-        remarks.append(f"its last update is step {change.step + override.duration - 1:,}")
-    max_lr = run.record.facts.max_lr
-    if change.clamped or (max_lr is not None and override.kind != "scale" and override.value > max_lr):
-        remarks.append(f"max_lr clamps the rate to {rate_text(max_lr)}")
-    elif override.kind == "set" and not override.over and lr != override.value:
-        remarks.append(f"an override above it turns {rate_text(override.value)} into {rate_text(lr)}")
-    ratios = run.record.facts.ratios
-    if override.kind != "scale" and override.group is None and len(ratios) == len(change.lrs):
-        fastest = change.lrs.index(max(change.lrs))
-        if lr and ratios[fastest] < max(ratios):
-            remarks.append(f"this is now the rate of group {fastest}, as a rate means the fastest group's")
-    if override.kind == "set" and lr and previous and _REMARKABLE_DROP <= (times := previous / lr) < math.inf:
-        remarks.append(
-            f"this is {times:,.0f} times lower than before; if this optimizer's lr is a multiplier, "
-            "`lrctl undo` and use `lrctl scale`"
-        )
-    return remarks

@@ -16,9 +16,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lrd._steering import stack
-from lrd.protocol import Change, Event, Facts, Liveness, Override, Point, Process, Reply, Snapshot
+from lrd.protocol import (
+    CAPABILITIES,
+    Change,
+    Event,
+    EventName,
+    Facts,
+    Liveness,
+    Override,
+    Point,
+    Process,
+    Reply,
+    Snapshot,
+)
 
 Ending = Literal["clear", "undo", "file", "expired", "guard", "refused"]
+Gone = Literal["finished", "lost"]
 _MAX_UNSAVED_EVENTS = 50_000
 _PROBLEMS_KEPT = 5
 
@@ -67,6 +80,16 @@ class Record(Struct, omit_defaults=True):
     file_stamp: str | None = None  # of the content in force
     file_revision: int = 0
     ignored_digest: str | None = None  # of a file that is retired where it lies
+    capabilities: tuple[str, ...] = ()  # of the trainer that last said hello
+
+
+@dataclass(frozen=True)
+class News:
+    """An event on its way to the outlets."""
+
+    run: str
+    name: EventName
+    event: Event
 
 
 @dataclass
@@ -85,7 +108,7 @@ class Run:
     record: Record
     live: dict[str, Entry] = field(default_factory=dict)
     unsaved: Unsaved = field(default_factory=Unsaved)
-    news: list[Event] = field(default_factory=list)  # not yet logged
+    news: list[News] = field(default_factory=list)  # not yet handed to the registry
     file_problem: str | None = None
 
     @property
@@ -117,6 +140,7 @@ class Run:
             overrides=tuple(self.overrides),
             lines=record.lines,
             warnings=warnings,
+            capabilities=CAPABILITIES,
         )
 
     def revise(self) -> int:
@@ -142,14 +166,14 @@ class Run:
     def complain(self, problem: str) -> None:
         self.record.problems = [*self.record.problems, problem][-_PROBLEMS_KEPT:]
 
-    def note(self, now: float, event: str, about: Override | None = None, **fields: Any) -> None:
-        """Add an event to the history."""
+    def note(self, now: float, event: EventName, about: Override | None = None, **fields: Any) -> None:
+        """Add an event to the history. The outlets get it after the next commit."""
         if about is not None:
             own = {"id": about.id, "via": about.via, "text": about.text}
             fields = own | {"author": about.author, "reason": about.reason} | fields
         time = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
         entry = Event(time, event, self.record.lineage, **fields)
-        self.news.append(entry)
+        self.news.append(News(self.name, event, entry))
         self.unsaved.record = True
         if len(self.unsaved.events) < _MAX_UNSAVED_EVENTS:  # only a journal that stays unwritable gets there
             self.unsaved.events.append(entry)

@@ -15,7 +15,7 @@ from lrd._text import quoted
 from lrd.daemon.core.draft import OverrideDraft, draft_of
 
 _LABEL = re.compile(r"""["']?(lr|learning[ _-]?rate)["']?\s*[:=]\s*""", re.IGNORECASE)
-_COMMANDS: dict[str, tuple[type[protocol.Timed], str]] = {
+_COMMANDS: dict[str, tuple[type[protocol.AnyTimed], str]] = {
     "set": (protocol.Set, "lr"),
     "scale": (protocol.Scale, "factor"),
     "cooldown": (protocol.Cooldown, "length"),
@@ -60,7 +60,7 @@ def _contents(text: str) -> list[tuple[int, str]]:
     return lines
 
 
-def _from_json(content: str) -> protocol.Timed:
+def _from_json(content: str) -> protocol.AnyTimed:
     try:
         data, end = json.JSONDecoder().raw_decode(content)
     except (ValueError, RecursionError):
@@ -80,12 +80,14 @@ def _from_json(content: str) -> protocol.Timed:
     kind, argument = _COMMANDS[op]
     known = [argument, *(option[2:].replace("-", "_") for option in sorted(_VALUED | _FLAGS))]
     for name in fields:
+        if name in protocol.RESERVED_FIELDS and name not in known:
+            raise protocol.reserved(name, op)
         if name not in known or (name == "to" and op != "cooldown"):
             raise Refused(f"unknown key {quoted(name)}", suggest(name, known))
     return _request(kind, fields)
 
 
-def _from_words(content: str) -> protocol.Timed:
+def _from_words(content: str) -> protocol.AnyTimed:
     if label := _LABEL.match(content):
         content = content[label.end() :]
     words = _split(content)
@@ -140,7 +142,7 @@ def _options(words: list[str]) -> tuple[list[str], dict[str, Any]]:
     return values, fields
 
 
-def _request(kind: type[protocol.Timed], fields: dict[str, Any]) -> protocol.Timed:
+def _request(kind: type[protocol.AnyTimed], fields: dict[str, Any]) -> protocol.AnyTimed:
     try:
         request = msgspec.convert({"schedule": {}, **fields}, kind)
         protocol.encode(request)  # JSON escapes can spell text that UTF-8 cannot hold

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from lrd import protocol
 from lrd._steering import stack
-from lrd.daemon.core.commands import hidden_now, missing_ranks
+from lrd.daemon.core.admission import missing_ranks
+from lrd.daemon.core.predict import hidden_now
 from lrd.daemon.core.run import Record, Run
 from lrd.protocol import Change, LinkStatus, Mark, Override, OverrideStatus
 

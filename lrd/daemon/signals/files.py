@@ -18,6 +18,7 @@ from lrd.daemon.core import signal_text
 from lrd.daemon.core.file_lines import put_in_force
 from lrd.daemon.core.run import Record, Run
 from lrd.daemon.core.signal_text import SignalLine
+from lrd.protocol import refusal_text
 
 MAX_BYTES = 64 * 1024
 SETTLE_SECONDS = 1.0
@@ -162,7 +163,7 @@ class SignalFiles:
             lines = [_with_schedule(line, record) for line in signal_text.parse(decode(reading.data))]
             put_in_force(run, lines, reading.stamp, author, time.time())
         except Refused as refusal:
-            run.file_problem = f"{path}: {refusal.cause}. Nothing changed. {refusal.remedy}".strip()
+            run.file_problem = f"{path}: {refusal_text(refusal)}"
             step = record.facts.step
             run.note(
                 time.time(), "refused", None, via="file", step=step, author=author, message=run.file_problem

@@ -1,0 +1,129 @@
+"""A command's way from "stored" to its final answer.
+
+A command opens a `Ticket`, and its answer is "pending". When the trainer reports an update that used the
+ticket's revision, `settle` closes the ticket with what really happened.
+"""
+
+import math
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from lrd._errors import Refused
+from lrd._steering import stack
+from lrd._text import plain, rate_text
+from lrd.daemon.core.run import Run, Ticket
+from lrd.protocol import Change, Override, Reply, refusal, refusal_in_drop
+
+_MAX_TICKETS = 2000
+_REMARKABLE_DROP = 1000
+
+
+def open_ticket(run: Run, ticket: Ticket) -> None:
+    run.record.tickets = [*run.record.tickets, ticket][-_MAX_TICKETS:]
+    run.unsaved.replies[ticket.request] = replace(pending_reply(run, ticket), patience=0.0)
+    run.unsaved.record = True
+
+
+def still_open(run: Run, request: str) -> Ticket | None:
+    return next((ticket for ticket in reversed(run.record.tickets) if ticket.request == request), None)
+
+
+def pending_reply(run: Run, ticket: Ticket) -> Reply:
+    record = run.record
+    if record.state == "running":
+        why = f"no update has used it yet (the run last reported step {record.facts.step:,})"
+        patience = max(10.0, 4 * record.facts.step_seconds)
+    else:
+        why, patience = f"the run is {record.state}; it applies when its trainer returns or resumes", 0.0
+    withdraw = f" To withdraw it: lrctl clear {ticket.override} --run {run.name}" if ticket.adds else ""
+    return Reply(
+        "pending",
+        run.name,
+        ticket.override,
+        previous_lr=max(record.facts.lrs, default=None),
+        message=f"pending: {ticket.text} is stored, but {why}.{withdraw}",
+        notes=ticket.notes,
+        patience=patience,
+    )
+
+
+def settle(run: Run, change: Change, overrides: Mapping[str, Override]) -> None:
+    """Answer each ticket that `change` decides. `overrides` holds those that it names, ended ones too."""
+    waiting = []
+    for ticket in run.record.tickets:
+        if reply := ticket.revision <= change.revision and _final_reply(run, ticket, change, overrides):
+            run.unsaved.replies[ticket.request] = reply
+        else:
+            waiting.append(ticket)
+    run.record.tickets = waiting
+
+
+def _final_reply(run: Run, ticket: Ticket, change: Change, overrides: Mapping[str, Override]) -> Reply | None:
+    key = ticket.override or ""
+    override = run.live[key].override if key in run.live else overrides.get(key)
+    lr, previous = stack.aimed_at(override, change.lrs), stack.aimed_at(override, change.previous_lrs)
+    moved = f"applied at step {change.step:,}, {rate_text(previous)} -> {rate_text(lr)}"
+    guarded = [drop for drop in change.drop if drop.cause == "guard" and drop.id != key][:10]
+    notes = (*ticket.notes, *(f"the guard ended override {drop.id}: {drop.message}" for drop in guarded))
+    reply = Reply("applied", run.name, ticket.override, change.step, lr, previous, notes=notes)
+    if not ticket.adds:
+        ended = f"override {key} ended" if key else "back on the schedule"
+        return replace(reply, message=f"{moved} ({ended})")
+    if key in change.started and override is not None:
+        if link := change.started[key]:
+            return replace(reply, outcome="outranked", message=_outranked(run, override, link, lr))
+        notes = (*_remarks(run, override, change, lr, previous), *notes)
+        return replace(reply, message=f"{moved} (override {key})", notes=notes)
+    if key not in run.live:
+        why = next((refusal_in_drop(drop) for drop in change.drop if drop.id == key), None)
+        why = why or Refused(f"{ticket.text} was withdrawn before any update used it")
+        return replace(refusal(why, run.name), id=key)
+    start = run.live[key].override.start
+    if start is None:
+        return None
+    if start > change.step:
+        message = f"scheduled for step {start:,} (override {key})"
+        return replace(reply, outcome="scheduled", step=start, lr=None, previous_lr=lr, message=message)
+    return replace(reply, step=start, previous_lr=None, message=f"applied at step {start:,} (override {key})")
+
+
+def _outranked(run: Run, override: Override, link: str, lr: float | None) -> str:
+    lift = {
+        "file": f"Delete or edit {plain(run.record.signal_file)} to lift it",
+        "socket": "Clear that link's override to lift it",
+    }.get(link, "It applies once that link ends")
+    return (
+        f"outranked: {override.text} is stored, but the {link} link keeps the rate at {rate_text(lr)}. "
+        f"{lift}, or withdraw this change: lrctl clear {override.id} --run {run.name}"
+    )
+
+
+def _remarks(
+    run: Run, override: Override, change: Change, lr: float | None, previous: float | None
+) -> list[str]:
+    remarks = []
+    if override.over and override.over > (override.duration or math.inf):
+        remarks.append("its window ends before its ramp does")
+    elif override.over:
+        goal = {"set": rate_text(override.value), "scale": f"{override.value:g} times the rate beneath"}
+        last = change.step + override.over - 1
+        remarks.append(f"it ramps to {goal.get(override.kind, 'the schedule')}, reached at step {last:,}")
+    if override.duration:
+        remarks.append(f"its last update is step {change.step + override.duration - 1:,}")
+    max_lr = run.record.facts.max_lr
+    if change.clamped or (max_lr is not None and override.kind != "scale" and override.value > max_lr):
+        remarks.append(f"max_lr clamps the rate to {rate_text(max_lr)}")
+    elif override.kind == "set" and not override.over and lr != override.value:
+        remarks.append(f"an override above it turns {rate_text(override.value)} into {rate_text(lr)}")
+    ratios = run.record.facts.ratios
+    if override.kind != "scale" and override.group is None and len(ratios) == len(change.lrs):
+        fastest = change.lrs.index(max(change.lrs))
+        if lr and ratios[fastest] < max(ratios):
+            remarks.append(f"this is now the rate of group {fastest}, as a rate means the fastest group's")
+    if override.kind == "set" and lr and previous and _REMARKABLE_DROP <= (times := previous / lr) < math.inf:
+        remarks.append(
+            f"this is {times:,.0f} times lower than before; if this optimizer's lr is a multiplier, "
+            "`lrctl undo` and use `lrctl scale`"
+        )
+    return remarks

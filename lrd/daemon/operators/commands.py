@@ -1,0 +1,103 @@
+"""The steps that every command takes: find the run, let `core` decide, commit, and wait for the update."""
+
+import os
+import time
+
+import structlog
+from msgspec.structs import replace
+
+from lrd import protocol
+from lrd._errors import Refused
+from lrd._text import non_negative
+from lrd.daemon.core import commands, tickets
+from lrd.daemon.core.run import Run
+from lrd.daemon.operators.waits import FRESH_REPORT_SECONDS, Task, Until
+from lrd.daemon.registry import Registry
+from lrd.daemon.signals.files import SignalFiles
+from lrd.daemon.trainers import Trainers
+from lrd.protocol import AnyCommand, Reply
+
+log = structlog.get_logger()
+
+
+class Commands:
+    """Answers commands, on the main thread."""
+
+    def __init__(self, registry: Registry, trainers: Trainers, files: SignalFiles) -> None:
+        self._registry = registry
+        self._trainers = trainers
+        self._files = files
+
+    def answer(self, command: AnyCommand) -> Task:
+        request = command.id or os.urandom(12).hex()
+        if command.timeout is not None:
+            non_negative(command.timeout, "the time-out")
+        # A trainer's routine report is up to a second old. Where that may matter, the first pass only asks
+        # for a fresh one, and the second decides. A copy of the request may be carried out in between.
+        fresh = False
+        while (run := self._carried_out_before(command)) is None:
+            run = self._select(command)
+            match self._decide(run, command, request, fresh=fresh):
+                case None:
+                    yield Until(self._trainers.poll(run), FRESH_REPORT_SECONDS)
+                    fresh = True
+                case Reply() as reply:
+                    return reply
+                case stored:
+                    self._commit(run, stored)
+                    break
+        yield self._until_used(run, command, request)
+        return self._outcome(run, request)
+
+    def _carried_out_before(self, command: AnyCommand) -> Run | None:
+        earlier = self._registry.earlier_answer(command.id) if command.id and not command.dry_run else None
+        return earlier[0] if earlier else None
+
+    def _select(self, command: AnyCommand) -> Run:
+        now = time.time()
+        if command.deadline is not None and now > command.deadline:
+            log.warning("request_late", seconds=round(now - command.deadline, 3))
+            raise Refused("the request arrived after its deadline", "Send it again if it still holds.")
+        return self._trainers.select(command.run)
+
+    def _decide(
+        self, run: Run, command: AnyCommand, request: str, *, fresh: bool
+    ) -> commands.Stored | Reply | None:
+        """What the command did, or its refusal or prediction. None if that takes a fresh report."""
+        if not fresh and commands.needs_latest_update(run, command):
+            return None
+        now = time.time()
+        try:
+            return commands.carry_out(run, command, request, now)
+        except Refused as refusal:
+            if not fresh:  # the run's peak or its groups may have changed since its last report
+                return None
+            if not command.dry_run:
+                commands.note_refusal(run, command, refusal, now)
+                self._trainers.changed(run)
+            return protocol.refusal(refusal, run.name)
+
+    def _commit(self, run: Run, stored: commands.Stored) -> None:
+        if stored.cleared_all and (retired := self._files.retire(run)):
+            stored.ticket.notes = (retired,)
+        self._trainers.changed(run)
+        self._registry.save()
+
+    def _until_used(self, run: Run, command: AnyCommand, request: str) -> Until:
+        """Even a wait of 0 s lets the main loop send the trainer its snapshot before the operator's reply."""
+        ticket = tickets.still_open(run, request)
+        patience = tickets.pending_reply(run, ticket).patience if ticket and command.wait else 0.0
+        seconds = patience if command.timeout is None or not patience else command.timeout
+        return Until(lambda: run.record.state != "running" or not tickets.still_open(run, request), seconds)
+
+    def _outcome(self, run: Run, request: str) -> Reply:
+        if ticket := tickets.still_open(run, request):
+            reply = tickets.pending_reply(run, ticket)
+        elif earlier := self._registry.earlier_answer(request):
+            reply = earlier[1]
+        else:
+            raise Refused(f"{run.name} was forgotten")
+        if problem := reply.outcome != "refused" and self._registry.journal.write_problem:
+            note = f"not saved: {problem}. The trainer and its checkpoints still hold what it has taken"
+            return replace(reply, saved=False, notes=(*reply.notes, note))
+        return reply

@@ -1,0 +1,52 @@
+"""Where every operator's request comes in."""
+
+from collections.abc import Callable
+from typing import assert_never
+
+from lrd import protocol
+from lrd._errors import Refused
+from lrd._text import plain
+from lrd.daemon.operators.commands import Commands
+from lrd.daemon.operators.questions import Questions
+from lrd.daemon.operators.waits import Answer, Waits
+from lrd.daemon.registry import Registry
+from lrd.daemon.signals.files import SignalFiles
+from lrd.daemon.trainers import Trainers
+
+
+class Operators:
+    """Takes requests, and sees to it that each gets one answer. Only the main thread uses it."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        trainers: Trainers,
+        files: SignalFiles,
+        describe: Callable[[], protocol.Pong],
+    ) -> None:
+        self._commands = Commands(registry, trainers, files)
+        self._questions = Questions(registry, trainers, files, describe)
+        self._waits = Waits()
+
+    @property
+    def next_deadline(self) -> float:
+        return self._waits.next_deadline
+
+    def handle(self, request: protocol.AnyRequest, key: str | None, answer: Answer) -> None:
+        """`key` names a remote client's key. Raises `Refused`, or calls `answer` once, now or in `settle`."""
+        if request.id is not None and not 0 < len(request.id) <= 200:
+            raise Refused("a request id has 1 to 200 characters", "Use a UUID.")
+        match request:
+            case protocol.Command():
+                author = plain(request.author[:100]) if request.author else None
+                request.author = f"{author or 'somebody'} (key {key})" if key else author
+                task = self._commands.answer(request)
+            case protocol.Question():
+                task = self._questions.answer(request)
+            case _:
+                assert_never(request)
+        self._waits.advance(task, answer)
+
+    def settle(self, *, everything: bool = False) -> None:
+        """Answer the requests that need wait no longer. A daemon that is stopping answers `everything`."""
+        self._waits.settle(everything=everything)

@@ -1,0 +1,96 @@
+"""Every request that leaves the rate alone."""
+
+import time
+from collections.abc import Callable, Generator
+from typing import assert_never
+
+import structlog
+
+from lrd import protocol
+from lrd._errors import Refused
+from lrd._records.export import export
+from lrd._text import quoted
+from lrd.daemon.core import views
+from lrd.daemon.core.run import Run
+from lrd.daemon.operators.waits import FRESH_REPORT_SECONDS, Task, Until
+from lrd.daemon.registry import Registry
+from lrd.daemon.signals.files import SignalFiles
+from lrd.daemon.trainers import Trainers
+
+log = structlog.get_logger()
+
+
+class Questions:
+    """Answers questions, on the main thread."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        trainers: Trainers,
+        files: SignalFiles,
+        describe: Callable[[], protocol.Pong],
+    ) -> None:
+        self._registry = registry
+        self._trainers = trainers
+        self._files = files
+        self._describe = describe
+
+    def answer(self, question: protocol.AnyQuestion) -> Task:
+        registry, journal = self._registry, self._registry.journal
+        match question:
+            case protocol.Ping():
+                return self._describe()
+            case protocol.GetRuns():
+                now = time.time()
+                return [views.summary(record, overrides, now) for record, overrides in registry.listing()]
+            case protocol.GetPath():
+                return self._path(question.run)
+            case protocol.GetStatus():
+                run = yield from self._up_to_date(question.run)
+                problems = (journal.write_problem, journal.loss, self._describe().watch_problem)
+                return views.status(run, [problem for problem in problems if problem], time.time())
+            case protocol.GetHistory():
+                run = yield from self._up_to_date(question.run)
+                return registry.history(run.name)
+            case protocol.GetCurve():
+                run = yield from self._up_to_date(question.run)
+                return protocol.Curve(run.name, journal.points(run), views.marks(journal.timeline(run)))
+            case protocol.GetExport():
+                run = yield from self._up_to_date(question.run)
+                run = run if question.lineage is None else self._earlier_lineage(run.name, question.lineage)
+                return export(run.name, run.record.lineage, run.record.facts.step, journal.timeline(run))
+            case protocol.Forget():
+                return self._forget(question.run)
+            case _:
+                assert_never(question)
+
+    def _up_to_date(self, name: str | None) -> Generator[Until, None, Run]:
+        """The run, once its trainer has sent a fresh report."""
+        run = self._trainers.select(name, looking=True)
+        yield Until(self._trainers.poll(run), FRESH_REPORT_SECONDS)
+        return run
+
+    def _path(self, name: str | None) -> protocol.SignalPath:
+        if name is not None and self._registry.by_name(name) is None:  # a run that has yet to start
+            return protocol.SignalPath(name, self._files.default_path(protocol.run_name(name)))
+        run = self._trainers.select(name, looking=True)
+        return protocol.SignalPath(run.name, run.record.signal_file)
+
+    def _earlier_lineage(self, name: str, prefix: str) -> Run:
+        self._registry.save()
+        lineages = self._registry.journal.lineages(name)
+        found = [lineage for lineage in lineages if lineage.startswith(prefix)]
+        if len(found) == 1 and (run := self._registry.by_lineage(found[0])):
+            return run
+        raise Refused(f"{name} has no one lineage {quoted(prefix)}", f"It has: {', '.join(lineages[:20])}.")
+
+    def _forget(self, name: str | None) -> protocol.Forgotten:
+        if name is None:
+            raise Refused("forget needs a run's name", "lrctl runs lists them.")
+        run = self._trainers.select(name)
+        lineages = self._registry.forget(run.name, time.time())
+        # Without the record, the next run of this name could not tell that the file was meant for this one.
+        if self._files.is_left_behind(run.record):
+            self._files.retire(run)
+        log.info("run_forgotten", run=run.name)
+        return protocol.Forgotten(run.name, lineages)

@@ -1,0 +1,19 @@
+"""The outlet that writes each event to the daemon's log."""
+
+import structlog
+from msgspec.structs import asdict
+
+from lrd.daemon.core.run import News
+
+log = structlog.get_logger()
+
+_LEFT_OUT = ("event", "time", "lineage")
+
+
+def log_event(news: News) -> None:
+    fields = {
+        key: value for key, value in asdict(news.event).items() if value is not None and key not in _LEFT_OUT
+    }
+    subject = "run" if news.event.via is None else "override"
+    write = log.warning if news.name in ("refused", "lost") else log.info
+    write(f"{subject}_{news.name}", run=news.run, **fields)
