@@ -74,8 +74,8 @@ def test_the_wire_decoder(data):
 @given(st.binary() | st.text().map(str.encode) | mangled(SIGNALS))
 def test_the_signal_file_parser(data):
     for line in outcome(lambda data: parse(decode(data)), data) or []:
-        assert 0 <= line.wish.value < math.inf
-        assert line.wish.text.isprintable()
+        assert 0 <= line.draft.value < math.inf
+        assert line.draft.text.isprintable()
 
 
 @pytest.mark.parametrize("suffix", CONFIGS)

@@ -293,7 +293,7 @@ def test_a_save_or_an_interrupt_at_any_line_of_a_step_keeps_the_users_rate(daemo
         lines = itertools.count(1)
 
         def at_each_line(frame, event, argument):
-            if event == "line" and frame.f_code.co_filename.endswith("_stepper.py"):
+            if event == "line" and "lrd_client/_step/" in frame.f_code.co_filename:
                 saved.update(group["lr"] for group in run.optimizer.state_dict()["param_groups"])
                 if next(lines) == fatal_line:  # noqa: B023
                     raise KeyboardInterrupt

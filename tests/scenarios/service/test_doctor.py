@@ -98,7 +98,7 @@ def test_a_full_disk():
 
 
 def test_a_daemon_of_another_release(wrapped_daemon):
-    script = "import lrd; lrd.__version__ = '0.0.1'; from lrd.daemon.main import main; main()"
+    script = "import lrd._version as v; v.__version__ = '0.0.1'; from lrd.daemon.main import main; main()"
     wrapped_daemon(sys.executable, "-c", script)
     found = failures()
     assert list(found) == ["versions"]

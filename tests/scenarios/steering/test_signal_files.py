@@ -59,7 +59,7 @@ def problems(daemon):
 def test_every_spelling_means_the_same(spelling, encoding):
     for ending in "\n", "\r\n":
         (line,) = parse(decode(f"{spelling}\n".replace("\n", ending).encode(encoding)))
-        assert (line.wish.kind, line.wish.value, line.key) == ("set", 0.005, "set 5e-3 #1")
+        assert (line.draft.kind, line.draft.value, line.key) == ("set", 0.005, "set 5e-3 #1")
 
 
 def test_each_spelling_reaches_the_weights(daemon, run):
