@@ -1,9 +1,9 @@
 """Reading what people type and save, and showing their text without obeying it."""
 
-import codecs
+import json
 import math
 import re
-from typing import SupportsFloat
+from typing import Literal, SupportsFloat
 
 from lrd._errors import Refused
 
@@ -12,19 +12,20 @@ _COMMA_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _QUOTES = "\"'“”‘’"
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, errors: Literal["strict", "surrogateescape"] = "strict") -> str:
     """Text from UTF-8 or UTF-16, with or without a BOM, with every line ending made `\\n`."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:4]:
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
+    encoding = json.detect_encoding(data)
+    if encoding == "utf-8":  # or UTF-16 with no BOM that opens with a curly quote, which has no zero byte
+        encoding = json.detect_encoding(data[2:])
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
-        raise Refused(f"byte {error.start} is not UTF-8 or UTF-16 text", "Save the file as UTF-8.") from None
+        raise not_text(f"byte {error.start}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def not_text(byte: str) -> Refused:
+    return Refused(f"{byte} is not UTF-8 or UTF-16 text", "Save the file as UTF-8.")
 
 
 def number(value: object, name: str) -> float:

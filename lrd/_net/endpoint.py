@@ -52,6 +52,8 @@ class SocketPath:
 
 
 class Endpoint:
+    """A daemon's checked address, with the key for it if that is TCP. One thread uses it at a time."""
+
     def __init__(self, address: str | None = None, key: str | os.PathLike[str] | None = None) -> None:
         self.address = address or os.environ.get("LRD_ENDPOINT") or f"ipc://{home() / SOCKET_NAME}"
         self.path = self.key = None
@@ -131,7 +133,7 @@ def next_event(reader: zmq.Socket[bytes]) -> tuple[int, int] | None:
 
 
 class ClientSocket:
-    """A socket that queues nothing for an absent daemon, and never blocks an exit."""
+    """A socket that queues nothing for an absent daemon, and never blocks an exit. For one thread."""
 
     def __init__(self, context: zmq.Context[Any], endpoint: Endpoint, kind: zmq.SocketType) -> None:
         endpoint.probe()

@@ -57,7 +57,10 @@ def client_key_path(given: str | os.PathLike[str] | None) -> Path:
 
 
 class Keyring:
-    """`keys/` in a daemon's home. It is looked at on each use, so a change needs no restart."""
+    """`keys/` in a daemon's home. It is looked at on each use, so a change needs no restart.
+
+    The daemon's main thread has one, and `lrctl keys` another.
+    """
 
     def __init__(self, home: Path) -> None:
         self.folder = home / "keys"

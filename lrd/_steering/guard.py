@@ -14,7 +14,11 @@ _LIMIT = 3 * (1 + 1e-12)  # exactly three times the peak must pass, however it r
 def offenders(
     acting: Sequence[Override], fresh: Container[str], step: int, peak: float, ratios: Sequence[float]
 ) -> dict[str, Refused]:
-    """The overrides that must go, by id. `acting` is lowest first; the `fresh` ones take the blame first."""
+    """The overrides that must go, by id. `acting` is lowest first, and `ratios` are the present ones.
+
+    A new `set` may slip beneath an old `scale 2`, and push that over the limit. The new one, which is among
+    the `fresh`, then goes, and the old one stays.
+    """
     at_peak = with_fastest(peak, ratios, ())
     found = _too_high(acting, step, at_peak)
     newcomers = [o for o in acting if o.id in fresh and not o.force]

@@ -18,6 +18,12 @@ from lrd.protocol import Change, Drop, Override, encode, refusing_drop
 
 
 class HeldOverrides:
+    """One run's stack. Only the training thread uses it; the daemon makes its own copy for a dry run.
+
+    `held` is what the next update will use, and `committed` what the last one did. They differ from `adopt`
+    until `commit`, and for longer if the update raises. `head` is the id of the last `Change`.
+    """
+
     def __init__(
         self, baseline: Baseline, step: int, held: Iterable[Override] = (), head: str | None = None
     ) -> None:
@@ -30,7 +36,7 @@ class HeldOverrides:
         self._committed_cut = baseline.schedule.progress.cut
         self._adopted = False
         self._drops: list[Drop] = []
-        self._ended: set[str] = set()  # ended here, while the daemon may still offer them
+        self._ended: set[str] = set()  # the daemon offers these until it hears that they ended
         self._followed: dict[str, Schedule] = {}
         self.plan = Plan(baseline, (), {}, step)
 
@@ -46,39 +52,39 @@ class HeldOverrides:
             self._end(Drop(key, "withdrawn"))
         self._ended &= offered_ids
         for override in offered:
-            if (own := self.held.get(override.id)) is not None:
-                self.held[own.id] = replace(
-                    own, order=override.order, restacked=override.restacked, reason=override.reason
+            if (taken := self.held.get(override.id)) is not None:
+                self.held[taken.id] = replace(
+                    taken, order=override.order, restacked=override.restacked, reason=override.reason
                 )
             elif override.id not in self._ended:
                 self._take(override, step)
 
     def replay(self, put: Iterable[Override], drop: Iterable[str]) -> None:
+        """Make a change from an export, in place of `adopt`."""
         for key in drop:
             if key in self.held:
                 self._end(Drop(key, "withdrawn"))
         self.held.update((override.id, override) for override in put)
 
-    def advance(self, step: int, own: Rates, peak: float | None) -> Plan:
+    def advance(self, step: int, beneath: Rates, peak: float | None) -> Plan:
         """Bring the stack to `step` and plan from there. With no `peak` there is no guard."""
-        self._end_unusable(step, len(own))
+        self._end_unusable(step, len(beneath))
         acting = stack.in_force(self.held.values(), step, self.baseline.live_links)
         fresh = {override.id for override in acting} - self._running
         if peak is not None and (self._adopted or self._drops or fresh):
-            ratios = (
-                self.baseline.ratios if self.baseline.chained else stack.ratios_of(own, self.baseline.ratios)
-            )
+            ratios = self.baseline.present_ratios(beneath)
             for key, refusal in guard.offenders(acting, fresh, step, peak, ratios).items():
                 self._end(refusing_drop(key, "guard" if key in self.committed else "refused", refusal))
         self._replan(step)
         ramps = {o.id for o in self.plan.acting if o.id in fresh and o.over and o.kind != "scale"}
         if ramps and peak is not None:
-            self._fix_origins(ramps, step, own)
+            self._fix_origins(ramps, step, beneath)
         return self.plan
 
     def commit(self, step: int, salt: str) -> Change | None:
         """What the update at `step` changed, if anything. `salt` tells one attempt at a step from another."""
-        acting, links, groups = self.plan.acting, self.plan.answering(step), len(self.baseline.ratios)
+        acting, groups = self.plan.acting, len(self.baseline.ratios)
+        links = self.plan.baseline.schedule.answering(step)
         put = tuple(override for key, override in self.held.items() if self.committed.get(key) != override)
         started = {
             o.id: stack.hidden_by(o, acting, links, groups) for o in acting if o.id not in self._running
@@ -129,13 +135,15 @@ class HeldOverrides:
                 self._end(refusing_drop(override.id, "refused", refusal))
         self._followed = followed
 
-    def _fix_origins(self, ramps: set[str], step: int, own: Rates) -> None:
-        # An origin left by an attempt that raised, or by the pass before a closure, is measured anew.
+    def _fix_origins(self, ramps: set[str], step: int, beneath: Rates) -> None:
+        """A ramp starts from the rate beneath it at its first update, even if that rate moves later."""
+        # This step may have been planned before: the update raised, or a closure changed the rates. Those
+        # origins are stale, so measure them anew.
         self.held.update({key: replace(self.held[key], origin=None) for key in ramps})
         self._replan(step)
-        for _, override, beneath, _ in self.plan.trace(step, own):
+        for _, override, origins, _ in self.plan.trace(step, beneath):
             if override is not None and override.id in ramps:
-                in_reach = stack.clamped(beneath, self.baseline.max_lr, self.plan.acting)
+                in_reach = stack.clamped(origins, self.baseline.max_lr, self.plan.acting)
                 self.held[override.id] = replace(override, origin=stack.aimed_at(override, in_reach))
         self._replan(step)
 

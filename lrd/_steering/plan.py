@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 
 from lrd._steering import stack
 from lrd._steering.stack import Rates
+from lrd.chain import Plateau
 from lrd.chain._door import Formula, Modifier, Schedule
-from lrd.protocol import LinkStatus, Override
+from lrd.protocol import LinkStatus, Outline, Override
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +22,28 @@ class Baseline:
 
     @property
     def live_links(self) -> list[str]:
-        return [link.kind for link in self.schedule.links if link.kind in ("file", "socket")]
+        return stack.live_links(link.kind for link in self.schedule.links)
 
     def spread(self, rate: float) -> Rates:
         return [rate * ratio for ratio in self.ratios]
 
+    def present_ratios(self, beneath: Sequence[float]) -> Rates:
+        """Each group's share of the rate now. A chain fixes them; without one, the script may change them."""
+        return self.ratios if self.chained else stack.ratios_of(beneath, self.ratios)
+
+    def bottom(self, beneath: Rates) -> Rates:
+        """The rates where no link answers."""
+        return self.spread(self.schedule.lr) if self.chained else beneath
+
 
 class Plan:
-    """Immutable, so another thread may read it."""
+    """How to get the rates of each update from `first_step` to just before `until`.
+
+    The training thread makes one whenever something changes. It is immutable, so any thread may read it.
+
+    `rule` gives the chain's rate beneath the lowest override that shows, and `rates` applies what lies above
+    that. `steers` says whether any override shows, and `moves` whether their effect can vary within the plan.
+    """
 
     def __init__(
         self, baseline: Baseline, held: Sequence[Override], followed: Mapping[str, Schedule], step: int
@@ -36,10 +51,10 @@ class Plan:
         self.baseline, self.first_step = baseline, step
         self.acting = stack.in_force(held, step, baseline.live_links)
         self._followed = followed
-        layers, beneath = self._visible_layers(step)
+        layers, first_beneath = self._visible_layers(step)
         self._layers = _without_covered(layers, step)
         self.steers = bool(layers)
-        self.rule, until = baseline.schedule.segment(step, beneath)
+        self.rule, until = baseline.schedule.segment(step, first_beneath)
         edges = [edge for override in held for edge in _edges(override) if edge > step]
         self.until = min([until, *edges])
         self.moves = any(isinstance(layer, Modifier) or _moves(layer, step) for layer in self._layers)
@@ -60,17 +75,17 @@ class Plan:
             return rates
         return stack.clamped(rates, max_lr, self.acting)
 
-    def answering(self, step: int) -> list[tuple[str, bool]]:
+    def outline(self) -> Outline:
+        """For the trainer's report. `outline.reported_baseline` reads it."""
         schedule = self.baseline.schedule
-        return [
-            (link.kind, isinstance(rule, Formula) and step < rule.until)
-            for link, rule in zip(schedule.links, schedule.rules, strict=True)
-        ]
+        ends = [int(r.until) if isinstance(r, Formula) and r.until < inf else None for r in schedule.rules]
+        min_lr = next((link.min_lr for link in schedule.links if isinstance(link, Plateau)), 0.0)
+        return Outline(tuple(ends) if any(ends) else (), schedule.progress.cut, min_lr)
 
-    def trace(self, step: int, own: Rates) -> Iterator[tuple[int, Override | None, Rates, Rates]]:
+    def trace(self, step: int, beneath: Rates) -> Iterator[tuple[int, Override | None, Rates, Rates]]:
         """Every answer from the bottom up, hidden ones too: link index, override, rates beneath and above."""
         schedule = self.baseline.schedule
-        rates = self.baseline.spread(schedule.lr) if self.baseline.chained else own
+        rates = self.baseline.bottom(beneath)
         for index in reversed(range(len(schedule.rules))):
             rule = schedule.rules[index]
             if rule is None:
@@ -79,13 +94,13 @@ class Plan:
                         yield index, override, rates, (rates := self._above(override, step, rates))
             elif isinstance(rule, Modifier):
                 yield index, None, rates, (rates := self._above(rule, step, rates))
-            elif step < rule.until:
+            elif rule.answers(step):
                 yield index, None, rates, (rates := self.baseline.spread(rule.rate(step)))
 
-    def explain(self, step: int, own: Rates) -> tuple[LinkStatus, ...]:
+    def explain(self, step: int, beneath: Rates) -> tuple[LinkStatus, ...]:
         """Each link's rate at `step`, and which one won."""
         schedule = self.baseline.schedule
-        answers = {index: max(above) for index, _, _, above in self.trace(step, own)}
+        answers = {index: max(above) for index, _, _, above in self.trace(step, beneath)}
         uncut = schedule.progress.cut == 1
         deciding = (i for i in answers if not (uncut and isinstance(schedule.rules[i], Modifier)))
         winner = min(deciding, default=None)
@@ -93,9 +108,8 @@ class Plan:
             LinkStatus(link.kind, answers.get(index), index == winner, rule.note(step) if rule else "")
             for index, (link, rule) in enumerate(zip(schedule.links, schedule.rules, strict=True))
         ]
-        if not any(isinstance(rule, Formula) and rule.until == float("inf") for rule in schedule.rules):
-            own_rate = max(self.baseline.spread(schedule.lr) if self.baseline.chained else own)
-            links.append(LinkStatus("optimizer", own_rate, winner is None, ""))
+        if not schedule.always_answers:
+            links.append(LinkStatus("optimizer", max(self.baseline.bottom(beneath)), winner is None, ""))
         return tuple(links)
 
     def _above(self, layer: Override | Modifier, step: int, rates: Rates) -> Rates:
@@ -107,16 +121,16 @@ class Plan:
         """The layers from the lowest visible override up, and the index of the first link beneath them."""
         schedule = self.baseline.schedule
         layers: list[Override | Modifier] = []
-        kept = beneath = 0
+        kept = first_beneath = 0
         for index, (link, rule) in enumerate(zip(schedule.links, schedule.rules, strict=True)):
             if isinstance(rule, Modifier):
                 layers.append(rule)
-            elif rule is not None and step < rule.until:
+            elif rule is not None and rule.answers(step):
                 break
-            elif own := [override for override in self.acting if override.via == link.kind]:
-                layers += reversed(own)
-                kept, beneath = len(layers), index + 1
-        return layers[:kept][::-1], beneath
+            elif held := [override for override in self.acting if override.via == link.kind]:
+                layers += reversed(held)
+                kept, first_beneath = len(layers), index + 1
+        return layers[:kept][::-1], first_beneath
 
 
 def _edges(override: Override) -> tuple[float, ...]:
@@ -133,7 +147,8 @@ def _is_steady_scale(override: Override, step: int) -> bool:
 
 
 def _without_covered(layers: list[Override | Modifier], step: int) -> list[Override | Modifier]:
-    """Skip what lies beneath a `set` for all groups, unless it changes their ratios."""
+    """Skip the layers beneath a `set` or `follow` for all groups. One aimed at a group must stay: it has
+    changed the ratios, which the `set` keeps."""
     lowest = 0
     for index, layer in enumerate(layers):
         if isinstance(layer, Override):

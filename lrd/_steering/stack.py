@@ -1,4 +1,8 @@
-"""The arithmetic of overrides: when each is in force, what it does to the rates, and what hides it."""
+"""The arithmetic of overrides: when each is in force, what it does to the rates, and what hides it.
+
+Overrides lie on each other like a stack. Each takes the rates beneath it, one for each parameter group, and
+gives the rates above it: a `set` or `follow` replaces them, and a `scale` multiplies them.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +11,7 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from lrd._errors import Refused
-from lrd.chain._door import Progress, Schedule, from_data
+from lrd.chain._door import SHAPES, Progress, Schedule, from_data
 from lrd.protocol import Override
 
 Rates: TypeAlias = list[float]
@@ -21,7 +25,11 @@ def placed(override: Override, step: int) -> Override:
 
 
 def rewound(override: Override, step: int) -> Override:
-    """As it stands once the run has gone back to `step`."""
+    """As it stands once the run has gone back to `step`.
+
+    You resume from step 800. A `set` that began at 993 loses its start, and so applies again at once. A
+    `--for 500` that began at 950 is pinned, and stays at 950.
+    """
     if override.start is None or override.start < step:
         return override
     return replace(override, start=override.start if override.pinned else None, origin=None)
@@ -30,8 +38,9 @@ def rewound(override: Override, step: int) -> Override:
 def restacked(overrides: Iterable[Override], step: int) -> list[Override]:
     """The socket overrides that need a place of their own when the run goes back to `step`.
 
-    One that starts again at once would sink beneath a cooldown that it had superseded. So it takes along
-    whatever it lay on, in the same order.
+    A cooldown began at 900, and a `set` replaced it at 950. After a resume from 800, the `set` starts again
+    at 800 and the cooldown at 900, which would put the cooldown on top. So both get a place at 800, in the
+    order that they had.
     """
     later = [o for o in overrides if o.via == "socket" and o.start is not None and height(o)[0] >= step]
     moved: list[Override] = []
@@ -44,7 +53,7 @@ def restacked(overrides: Iterable[Override], step: int) -> list[Override]:
 
 
 def height(override: Override) -> tuple[float, ...]:
-    """Its place in its link's stack."""
+    """Its place in its link's stack: a later line lies higher in a file, and a later start by socket."""
     if override.via == "file":
         return (override.order,)
     return override.restacked or (start_of(override), math.inf, override.order)
@@ -62,6 +71,12 @@ def stop_of(override: Override) -> float:
     return override.start + override.duration
 
 
+def live_links(kinds: Iterable[str]) -> list[str]:
+    """The two kinds of link that hold overrides, highest first, as they lie among `kinds`."""
+    found = [kind for kind in kinds if kind in ("file", "socket")]
+    return found if sorted(found) == ["file", "socket"] else ["file", "socket"]
+
+
 def in_force(overrides: Iterable[Override], step: int, live_links: Sequence[str]) -> list[Override]:
     """Those that act on `step`, lowest first. `live_links` holds "file" and "socket", highest first."""
     acting = [o for o in overrides if o.start is not None and o.start <= step < stop_of(o)]
@@ -72,9 +87,7 @@ def weight(override: Override, step: int) -> float:
     """How far its ramp has come, in (0, 1]."""
     if override.over is None or (share := (step - start_of(override) + 1) / override.over) >= 1:
         return 1.0
-    if override.shape == "cosine":
-        return (1 - math.cos(math.pi * share)) / 2
-    return math.sqrt(share) if override.shape == "sqrt" else share
+    return SHAPES[override.shape](share)
 
 
 def ratios_of(rates: Sequence[float], otherwise: Sequence[float] = ()) -> Rates:
@@ -86,6 +99,7 @@ def ratios_of(rates: Sequence[float], otherwise: Sequence[float] = ()) -> Rates:
 
 
 def with_fastest(rate: float, rates: Sequence[float], initial: Sequence[float]) -> Rates:
+    """`rates`, scaled so that the fastest group has `rate`. Where all are 0, `initial` gives the ratios."""
     if len(rates) == 1:
         return [rate]
     return [rate * ratio for ratio in ratios_of(rates, initial)]
@@ -122,6 +136,7 @@ def apply(
 
 
 def clamped(rates: Rates, max_lr: float | None, acting: Iterable[Override]) -> Rates:
+    """At most `max_lr` for the groups that an override aims at. If all aim at all, the ratios are kept."""
     if max_lr is None or max(rates) <= max_lr:
         return rates
     aims = {override.group for override in acting}

@@ -51,8 +51,8 @@ def try_call(function: Callable[..., Any], *arguments: object, fallback: float =
     return 0.0 if result < 0 else fallback, f"returned {result:g}"
 
 
-class Guard:
-    """Calls a function through `try_call`, and reports its first fault."""
+class SafeCaller:
+    """Calls a function through `try_call`, and logs its first fault. Any thread may use it."""
 
     def __init__(self, name: str) -> None:
         self._name = name

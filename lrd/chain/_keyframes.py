@@ -10,7 +10,7 @@ from lrd._errors import Refused
 from lrd._fields import one_of
 from lrd._positions import Units, check_order
 from lrd.chain._frames import Spot, Transition, read_frames, seconds, steps
-from lrd.chain._functions import Guard, Recurrence, reads_first_argument
+from lrd.chain._functions import Recurrence, SafeCaller, reads_first_argument
 from lrd.chain._link import Formula, Link, Progress, Setting
 from lrd.chain._shapes import half_cosine
 
@@ -71,7 +71,7 @@ class Track:
         self.rates: list[float] = []
         self.ways: list[Transition] = []  # ways[i] leads to frame i
         self._lay_out(link.frames, units)
-        self._guard = Guard("a keyframe transition")
+        self._caller = SafeCaller("a keyframe transition")
 
     def _lay_out(self, frames: Sequence[Any], units: Units) -> None:
         def resolve(spot: Spot) -> float:
@@ -118,7 +118,7 @@ class Track:
         scheduler = self._scheduler or SimpleNamespace(end=self.end, units=self.units, last_epoch=step)
         ends = self._frame(index - 1), self._frame(index)
         last_lr = before if last_lr is None else last_lr
-        return self._guard.call(way, last_lr, *ends, position, scheduler, fallback=plain)
+        return self._caller.call(way, last_lr, *ends, position, scheduler, fallback=plain)
 
     def by_step(self) -> Callable[[int], float]:
         at, scale = self.at, self.scale
@@ -138,7 +138,7 @@ class Track:
         at, scale = self.at, self.scale
         if not any(map(callable, self.ways)):
             return lambda step: at(progress.elapsed / scale)
-        # The clock cannot be replayed, so last_lr is the rate of the latest step that was asked for.
+        # A curve over time cannot be replayed step by step, so last_lr is the last rate that was asked for.
         latest: tuple[int, float | None, float | None] = -1, None, None
 
         def rate(step: int) -> float:
@@ -167,4 +167,4 @@ class Track:
         return self._note(None if wait is None else f"in {math.ceil(wait):,} s")
 
     def _note(self, when: str | None) -> str:
-        return self._guard.problem or (f"next frame {when}" if when else "no frame left")
+        return self._caller.problem or (f"next frame {when}" if when else "no frame left")

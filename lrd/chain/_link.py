@@ -28,7 +28,7 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    """A bound link that answers while step < `until`."""
+    """A bound link that gives a rate of its own. While it answers, it hides every link beneath it."""
 
     rate: Callable[[int], float]
     peak: float  # the highest rate it gives, for the guard
@@ -37,6 +37,9 @@ class Formula:
     timed: bool = False  # whether it reads `Progress.elapsed`
     marks: Sequence[int] = ()  # where it changes course, for `lrctl preview`: steps, or seconds if timed
     reach: int = 0  # for a curve without an end, how many steps show its shape
+
+    def answers(self, step: int) -> bool:
+        return step < self.until
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +90,8 @@ def ends_at(end: int) -> Callable[[int], str]:
 
 
 class _Live(Link, frozen=True):
+    """A place in the chain for overrides, which arrive while the run goes on."""
+
     _always_answers: ClassVar[bool] = False
 
     def _bind(self, setting: Setting) -> None:

@@ -10,15 +10,18 @@ from lrd.chain._plateau import Counters, Plateau
 
 
 class Schedule:
-    """The un-overridden rate of the fastest group at every step."""
+    """The un-overridden rate of the fastest group at every step.
+
+    Any thread may read it. Only `progress` changes, and only the training thread writes that.
+    """
 
     def __init__(self, links: Sequence[Link], setting: Setting) -> None:
         self.links = tuple(links)
         self.lr, self.units, self.progress = setting
         self.rules = tuple(_bind(link, setting) for link in links)
         curves = [rule for rule in self.rules if isinstance(rule, Formula)]
-        always_answers = any(curve.until == math.inf for curve in curves)
-        self.peak = max([curve.peak for curve in curves] + ([] if always_answers else [self.lr]))
+        self.always_answers = any(curve.until == math.inf for curve in curves)
+        self.peak = max([curve.peak for curve in curves] + ([] if self.always_answers else [self.lr]))
         self.timed = any(curve.timed for curve in curves)
 
     def rate(self, step: int) -> float:
@@ -31,16 +34,23 @@ class Schedule:
             if isinstance(rule, Modifier):
                 modify, (beneath, until) = rule.rate, self.segment(step, index + 1)
                 return (lambda step: modify(beneath(step))), until  # noqa: B023 (the loop ends here)
-            if rule is not None and step < rule.until:
+            if rule is not None and rule.answers(step):
                 return rule.rate, rule.until
         return (lambda step: self.lr), math.inf
+
+    def answering(self, step: int) -> list[tuple[str, bool]]:
+        """Each link's kind, highest first, and whether it gives a rate of its own at `step`."""
+        return [
+            (link.kind, isinstance(rule, Formula) and rule.answers(step))
+            for link, rule in zip(self.links, self.rules, strict=True)
+        ]
 
     def source(self, step: int) -> str:
         """The kind of the link that decides at `step`, or "optimizer"."""
         for link, rule in zip(self.links, self.rules, strict=True):
             if isinstance(rule, Modifier) and self.progress.cut != 1:
                 return link.kind
-            if isinstance(rule, Formula) and step < rule.until:
+            if isinstance(rule, Formula) and rule.answers(step):
                 return link.kind
         return "optimizer"
 

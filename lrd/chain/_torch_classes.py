@@ -16,7 +16,7 @@ from lrd._fields import HUGE_RATE, check_length
 from lrd._positions import Units, check_order, count
 from lrd.chain._cosine import CosineRestarts
 from lrd.chain._decays import Exponential, Polynomial
-from lrd.chain._functions import Guard, Recurrence, try_call
+from lrd.chain._functions import Recurrence, SafeCaller, try_call
 from lrd.chain._link import Formula, Progress, Setting
 from lrd.chain._multistep import MultiStep
 from lrd.chain._phases import OneCycle
@@ -44,23 +44,25 @@ def _like(link: CosineRestarts | Exponential | MultiStep | OneCycle | Polynomial
 
 
 def LambdaLR(lr: float, lr_lambda: Callable[[int], float]) -> Formula:
-    guard = Guard("lr_lambda")
-    last_good = 0.0  # after a resume none is known, and standing still does the least harm
+    caller = SafeCaller("lr_lambda")
+    last_good = 0.0  # used if the function fails at its first call: a rate of 0 does the least harm
     if fault := try_call(lr_lambda, 0)[1]:
         raise Refused(f"lr_lambda(0) {fault}", "It must return a factor, 0 or more.")
 
     def rate(k: int) -> float:
         nonlocal last_good
-        last_good = guard.call(lr_lambda, k, fallback=last_good)
+        last_good = caller.call(lr_lambda, k, fallback=last_good)
         return lr * last_good
 
-    return Formula(rate, peak=lr, note=lambda step: guard.problem)
+    return Formula(rate, peak=lr, note=lambda step: caller.problem)
 
 
 def MultiplicativeLR(lr: float, lr_lambda: Callable[[int], float]) -> Formula:
-    guard = Guard("lr_lambda")
-    product = Recurrence(0, lr, lambda k, last: min(last * guard.call(lr_lambda, k, fallback=1.0), HUGE_RATE))
-    return Formula(product.at, peak=lr, note=lambda step: guard.problem)
+    caller = SafeCaller("lr_lambda")
+    product = Recurrence(
+        0, lr, lambda k, last: min(last * caller.call(lr_lambda, k, fallback=1.0), HUGE_RATE)
+    )
+    return Formula(product.at, peak=lr, note=lambda step: caller.problem)
 
 
 def StepLR(lr: float, step_size: int, gamma: float = 0.1) -> Formula:
@@ -119,7 +121,7 @@ def CyclicLR(
     max_momentum: float = 0.9,
 ) -> Formula:
     up, down = step_size_up, step_size_up if step_size_down is None else step_size_down
-    guard = Guard("scale_fn")
+    caller = SafeCaller("scale_fn")
     if gamma > 1:
         raise Refused(f"gamma must be 1 or less, not {gamma:g}", "The rate would grow without end.")
 
@@ -127,12 +129,12 @@ def CyclicLR(
         cycle, done = divmod(k, up + down)
         height = done / up if done <= up else (up + down - done) / down
         if scale_fn is not None:
-            height *= guard.call(scale_fn, cycle + 1 if scale_mode == "cycle" else k, fallback=0.0)
+            height *= caller.call(scale_fn, cycle + 1 if scale_mode == "cycle" else k, fallback=0.0)
         elif mode != "triangular":
             height *= 0.5**cycle if mode == "triangular2" else gamma**k
         return max(base_lr + (max_lr - base_lr) * height, 0.0)
 
-    return Formula(rate, peak=max(base_lr, max_lr), note=lambda step: guard.problem, reach=3 * (up + down))
+    return Formula(rate, peak=max(base_lr, max_lr), note=lambda step: caller.problem, reach=3 * (up + down))
 
 
 def OneCycleLR(

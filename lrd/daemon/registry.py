@@ -40,7 +40,8 @@ class Registry:
 
     def by_lineage(self, lineage: str) -> Run | None:
         if lineage not in self.runs and (run := self.journal.load(lineage)):
-            # Never reuse a revision that a trainer got while the journal could not be written.
+            # On a full disk, a trainer may have got later revisions than the journal holds. It would ignore
+            # a snapshot that used one of those numbers again, so jump past them all.
             run.record.revision = max(run.record.revision, time.time_ns() // 1000)
             self.runs[lineage] = run
             if self.journal.lineages(run.name)[:1] == [lineage]:
@@ -162,6 +163,7 @@ class Registry:
             del self._by_name[run.name]
 
     def _write_anew(self) -> None:
+        """The journal was deleted or damaged, so put all that is in memory into the new one."""
         self.journal.blank = False
         for run in self.runs.values():
             run.unsaved.entries |= run.live

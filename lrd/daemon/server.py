@@ -32,13 +32,17 @@ log = structlog.get_logger()
 
 _TICK_SECONDS = 1.0
 _SCAN_GAP_SECONDS = 0.02  # the least time between rescans, however many events come
-_SAVE_DELAY_SECONDS = 0.1  # for what a trainer would send again, so that it shares the next commit
-# Waking up costs more than a routine report does, so those of many runs are gathered.
+# A trainer sends its changes again until they are saved, so they can wait and share one commit.
+_SAVE_DELAY_SECONDS = 0.1
+# Waking up costs more than a routine report does. With this many runs and no operator waiting, the loop
+# sleeps briefly, so that it handles several reports each time it wakes.
 _CROWD = 300
 _GATHER_SECONDS = 0.004
 
 
 class Server:
+    """Builds the daemon's parts and runs them, on the main thread. Only `_wake` is called from another."""
+
     def __init__(self, home: Path, signals: Path, listen: str | None, cleanup: ExitStack) -> None:
         self._home = home
         self._lock = cleanup.enter_context(closing(HomeLock(home)))

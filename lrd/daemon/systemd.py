@@ -6,6 +6,8 @@ from contextlib import suppress
 
 
 class Notifier:
+    """Tells systemd that the daemon is ready, and still well. Only the main thread uses it."""
+
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address

@@ -24,42 +24,47 @@ _CHECKPOINT_SECONDS = 30.0  # how old the journal's step and curve may be
 
 @dataclass(slots=True)
 class _Connection:
+    """One connected trainer. The times are on the monotonic clock."""
+
     peer: Peer
-    heard: float
-    stored: float
-    told: float = 0.0
+    heard: float  # its last message
+    stored: float  # the last routine write of its run to the journal
+    told: float = 0.0  # the last message to it
     revision: int = 0  # the last one sent
     saved: str | None = None  # the last change acknowledged
     warnings: tuple[str, ...] = ()
-    polls: int = 0
-    answers: int = 0
+    polls: int = 0  # the number of the last `Poll` sent
+    answers: int = 0  # the number of the last that it answered
 
 
 class Trainers:
+    """Takes hellos and reports, and sends each trainer its snapshots. Only the main thread uses it."""
+
     def __init__(
         self, registry: Registry, files: SignalFiles, send: Callable[[Peer, bytes], bool | None]
     ) -> None:
         self._registry = registry
         self._files = files
         self._send = send
-        self._lines: dict[Run, _Connection] = {}
+        self._connections: dict[Run, _Connection] = {}
         self._runs: dict[Peer, Run] = {}
         self._behind: set[Run] = set()  # owed a snapshot or an acknowledgement
         self._started = time.monotonic()
 
     @property
     def connected(self) -> list[Run]:
-        return list(self._lines)
+        return list(self._connections)
 
     @property
     def count(self) -> int:
-        return len(self._lines)
+        return len(self._connections)
 
     def hello(self, peer: Peer, hello: Hello) -> Run | None:
+        """Connect a trainer to its run. None if the hello is stale: overtaken, or its process is dead."""
         protocol.run_name(hello.name)
         reports.check_facts(hello.facts)
         now, registry, warnings = time.time(), self._registry, []
-        if len(self._lines) >= protocol.MAX_RUNS and peer not in self._runs:
+        if len(self._connections) >= protocol.MAX_RUNS and peer not in self._runs:
             raise Refused("the daemon has reached its limit of 4,000 connected runs", "Start a second one.")
         lineage, parent = hello.lineage, hello.forked_from
         run = registry.by_lineage(lineage)
@@ -68,7 +73,8 @@ class Trainers:
         if run and self._held_by_another(run, hello):
             if is_alive(hello.process) is False:
                 return None
-            # The same for every hello of a session, so that a repeated hello forks once.
+            # Two live processes resumed one checkpoint, so this one becomes a fork. Its new lineage is made
+            # from its session, so that a repeated hello finds the same fork and makes no second one.
             fork = hashlib.blake2b(f"{lineage}/{hello.session}".encode(), digest_size=8).hexdigest()
             warnings.append(
                 f"{run.name} is still running from this checkpoint's lineage, so this run is a fork"
@@ -92,7 +98,8 @@ class Trainers:
         if hello.signal_file and peer.remote:
             warnings.append("signal_file= only works on the daemon's host, and is ignored")
         own_path = None if peer.remote else hello.signal_file
-        if not own_path and not self._files.holds(run):  # under a new name, its old file's lines hold
+        if not own_path and not self._files.holds(run):
+            # The run has a new name, and so a new path. Having no file there must not end its overrides.
             run.record.file_stamp = None
         run.record.signal_file = own_path or self._files.default_path(name)
         if (
@@ -108,7 +115,7 @@ class Trainers:
         if run.file_problem:
             warnings.append(run.file_problem)
         clock = time.monotonic()
-        self._lines[run] = _Connection(peer, clock, clock, warnings=tuple(warnings))
+        self._connections[run] = _Connection(peer, clock, clock, warnings=tuple(warnings))
         self._runs[peer] = run
         self.changed(run)
         return run
@@ -119,8 +126,8 @@ class Trainers:
             self._send(peer, protocol.encode(protocol.Unknown()))
             return None
         reports.check_facts(report.facts)
-        line, now, clock = self._lines[run], time.time(), time.monotonic()
-        line.heard, line.answers = clock, report.answers
+        connection, now, clock = self._connections[run], time.time(), time.monotonic()
+        connection.heard, connection.answers = clock, report.answers
         reports.hear(run, report.facts, now)
         run.unsaved.points += report.points
         for change in report.changes:
@@ -132,8 +139,8 @@ class Trainers:
             )
         elif run.unsaved.record:
             self.changed(run)
-        elif clock - line.told > _KEEP_ALIVE_SECONDS:
-            self._tell(line, protocol.Saved(line.saved))
+        elif clock - connection.told > _KEEP_ALIVE_SECONDS:
+            self._tell(connection, protocol.Saved(connection.saved))
         return run
 
     def select(self, name: str | None, *, looking: bool = False) -> Run:
@@ -143,43 +150,46 @@ class Trainers:
         return run
 
     def changed(self, run: Run) -> None:
+        """Have the run committed at the next save, and its trainer told at the next `publish`."""
         self._registry.touch(run)
-        if run in self._lines:
+        if run in self._connections:
             self._behind.add(run)
 
     def publish(self) -> None:
         """Send what each trainer is owed. One whose queue is full gets the latest state later."""
         for run in list(self._behind):
-            line, record = self._lines[run], run.record
-            if line.revision != record.revision:
-                if not self._tell(line, run.snapshot(line.warnings)):
+            connection, record = self._connections[run], run.record
+            if connection.revision != record.revision:
+                if not self._tell(connection, run.snapshot(connection.warnings)):
                     continue
-                line.revision, line.warnings = record.revision, ()
-            if line.saved != record.head:
-                if run.unsaved.changes or not self._tell(line, protocol.Saved(record.head)):
+                connection.revision, connection.warnings = record.revision, ()
+            if connection.saved != record.head:
+                if run.unsaved.changes or not self._tell(connection, protocol.Saved(record.head)):
                     continue
-                line.saved = record.head
+                connection.saved = record.head
             self._behind.discard(run)
 
     def poll(self, run: Run) -> Callable[[], bool]:
-        """Ask for a fresh report. The result tells whether there is no more to wait for."""
-        line = self._lines.get(run)
-        if line is None or run.record.state != "running":
+        """Ask for a fresh report. The function returned says whether it has come, or never will."""
+        connection = self._connections.get(run)
+        if connection is None or run.record.state != "running":
             return lambda: True
-        number = line.polls = line.polls + 1
-        sent = self._tell(line, protocol.Poll(number))
-        return lambda: not sent or line.answers >= number or self._lines.get(run) is not line
+        number = connection.polls = connection.polls + 1
+        sent = self._tell(connection, protocol.Poll(number))
+        return lambda: (
+            not sent or connection.answers >= number or self._connections.get(run) is not connection
+        )
 
     def check(self, run: Run, *, at_once: bool = False) -> None:
         """Mark the run lost if its process has ended or it has long been silent."""
-        record, line = run.record, self._lines.get(run)
-        silent = time.monotonic() - (line.heard if line else self._started)
-        if (silent < _SUSPECT_SECONDS and not at_once) if line else record.state != "running":
+        record, connection = run.record, self._connections.get(run)
+        silent = time.monotonic() - (connection.heard if connection else self._started)
+        if (silent < _SUSPECT_SECONDS and not at_once) if connection else record.state != "running":
             return
         alive = record.process and is_alive(record.process)
         if alive is False:
             self.disconnect(run, "lost", "its process ended")
-        elif silent > _LOST_SECONDS and line and self._tell(line, protocol.Poll(0)):
+        elif silent > _LOST_SECONDS and connection and self._tell(connection, protocol.Poll(0)):
             reports.leave(run, "lost", time.time(), f"silent for {_LOST_SECONDS:g} s")
             if run.unsaved.record:
                 self.changed(run)
@@ -191,15 +201,19 @@ class Trainers:
         for run in list(self._registry.runs.values()):
             self.check(run)
         overdue = [
-            (run, line) for run, line in self._lines.items() if clock - line.stored > _CHECKPOINT_SECONDS
+            (run, connection)
+            for run, connection in self._connections.items()
+            if clock - connection.stored > _CHECKPOINT_SECONDS
         ]
-        for run, line in overdue[: 1 + len(self._lines) // 20]:  # a few at a time keeps each commit short
-            line.stored = clock
+        for run, connection in overdue[
+            : 1 + len(self._connections) // 20
+        ]:  # a few at a time keeps each commit short
+            connection.stored = clock
             self._registry.touch(run)
 
     def scan_files(self) -> list[Path]:
         """Read every connected run's signal file, and return those with a path of their own."""
-        scanned = self._files.scan_all(self._lines)
+        scanned = self._files.scan_all(self._connections)
         for run in scanned:
             if run.unsaved.record:
                 self.changed(run)
@@ -210,32 +224,36 @@ class Trainers:
             self.disconnect(run, "lost", why)
 
     def disconnect(self, run: Run, state: Gone, why: str | None = None) -> None:
-        if run.record.state == "running" or run in self._lines:
+        if run.record.state == "running" or run in self._connections:
             reports.leave(run, state, time.time(), why)
             self._registry.touch(run)
         self._hang_up(run)
 
     def _hang_up(self, run: Run) -> None:
-        if line := self._lines.pop(run, None):
-            self._runs.pop(line.peer, None)
+        if connection := self._connections.pop(run, None):
+            self._runs.pop(connection.peer, None)
         self._behind.discard(run)
         self._files.forget(run)
 
-    def _tell(self, line: _Connection, message: protocol.ToTrainer) -> bool:
-        line.told = time.monotonic()
-        return bool(self._send(line.peer, protocol.encode(message)))
+    def _tell(self, connection: _Connection, message: protocol.ToTrainer) -> bool:
+        connection.told = time.monotonic()
+        return bool(self._send(connection.peer, protocol.encode(message)))
 
     def _held_by_another(self, run: Run, hello: Hello) -> bool:
-        record, line = run.record, self._lines.get(run)
+        """Whether another process than the one that says hello is still training `run`."""
+        record, connection = run.record, self._connections.get(run)
         if record.process in (None, hello.process) or record.state == "finished":
             return False
         assert record.process is not None
         if (alive := is_alive(record.process)) is not None:
-            return alive and (record.state == "running" or line is not None)
+            return alive and (record.state == "running" or connection is not None)
         self.check(run, at_once=True)
-        return line is not None and record.state == "running" and self._tell(line, protocol.Poll(0))
+        return (
+            connection is not None and record.state == "running" and self._tell(connection, protocol.Poll(0))
+        )
 
     def _free_name(self, run: Run, hello: Hello) -> str:
+        """The run's name, with a piece of its lineage added if another live process holds that name."""
         lineage = run.record.lineage
         stem = protocol.without_suffix(run.name, lineage)
         for name in (run.name, *(f"{stem[: 63 - size]}-{lineage[:size]}" for size in range(4, 17))):
@@ -252,7 +270,7 @@ class Trainers:
             if journal.knows(run, change.id):
                 continue
             if run.record.forked_from and change.step < hello.first_step and not known:
-                # The fork's export needs it, but it is the parent's news.
+                # It happened before the fork. The fork's export needs it, but its history does not.
                 run.unsaved.changes[change.id] = change
             else:
                 self._confirm(run, change, now)

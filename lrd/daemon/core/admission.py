@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lrd import protocol
 from lrd._errors import Refused
 from lrd._steering import guard, stack
+from lrd._steering.outline import reported_baseline
 from lrd.daemon.core.run import Run
 from lrd.protocol import Override
 
@@ -27,9 +28,10 @@ def check_additions(run: Run, kept: Sequence[Override], added: Sequence[Override
             raise Refused(f"the schedules that {run.name} follows would exceed 2 MiB", "Clear some first.")
     fresh = {override.id for override in added}
     starts = sorted({max(facts.step, stack.start_of(stack.placed(o, facts.step))) for o in added})
+    ratios = reported_baseline(facts).present_ratios(facts.scheduled)
     for step in starts[:100]:  # the trainer checks again at every start
-        acting = [o for o in run.acting(everything, step) if (o.group or 0) < len(facts.ratios)]
-        for key, refusal in guard.offenders(acting, fresh, step, facts.peak, facts.ratios).items():
+        acting = [o for o in run.acting(everything, step) if (o.group or 0) < len(ratios)]
+        for key, refusal in guard.offenders(acting, fresh, step, facts.peak, ratios).items():
             if key in fresh:
                 raise refusal
 

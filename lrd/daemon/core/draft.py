@@ -16,9 +16,11 @@ from lrd.protocol import Facts, Override, Shape, Via
 
 @dataclass(frozen=True)
 class OverrideDraft:
+    """An override that is sound in itself, with its positions still in the operator's units."""
+
     kind: Literal["set", "scale", "follow"]
     value: float
-    text: str  # one spelling for one meaning
+    text: str  # the same however it was typed. It identifies a signal file's line, so it is a stored format
     schedule: dict[str, Any] | None
     at: Position | None
     relative: bool

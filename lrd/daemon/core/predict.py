@@ -1,53 +1,48 @@
 """What a command would do, said before any update has used it."""
 
-from collections.abc import Sequence
-
-from lrd._steering import guard, stack
+from lrd._steering import stack
+from lrd._steering.held import HeldOverrides
+from lrd._steering.outline import reported_baseline
 from lrd._text import rate_text
-from lrd.chain._door import Progress
 from lrd.daemon.core.run import Run
 from lrd.protocol import Override, Reply
 
 
 def superseding(run: Run, override: Override) -> tuple[str, ...]:
+    """A note for each override that will start later, and then take over from this one."""
     step, links, groups = run.record.facts.step, run.live_links, len(run.record.facts.ratios)
-    own = stack.placed(override, step)
+    new = stack.placed(override, step)
     return tuple(
         f"{later.text} (override {later.id}) supersedes it at step {later.start:,}"
         for later in (stack.placed(other, step) for other in run.overrides)
-        if stack.start_of(own) < stack.start_of(later) < stack.stop_of(own)
-        and stack.in_force([later, own], stack.start_of(later), links)[-1] is later
-        and stack.covers(later, own, groups)
+        if stack.start_of(new) < stack.start_of(later) < stack.stop_of(new)
+        and stack.in_force([later, new], stack.start_of(later), links)[-1] is later
+        and stack.covers(later, new, groups)
     )[:10]
 
 
-def hidden_now(run: Run, override: Override, acting: Sequence[Override]) -> str | None:
-    """The link that hides `override`, going by the trainer's last report."""
-    facts = run.record.facts
-    answering = [
-        (k.kind, k.lr is not None and k.kind not in ("file", "socket", "plateau")) for k in facts.links
-    ]
-    return stack.hidden_by(override, acting, answering, len(facts.ratios))
-
-
 def dry_run(run: Run, overrides: list[Override], added: Override | None, notes: tuple[str, ...]) -> Reply:
-    """A dry run's answer, supposing that the schedule stays at its last rate."""
-    facts = run.record.facts
+    """The answer if the run held `overrides`, supposing that the schedule stays at its last rate.
+
+    It takes the steps that the trainer takes, with the trainer's code, so the two cannot disagree.
+    """
+    facts, baseline = run.record.facts, reported_baseline(run.record.facts)
     step = facts.step if added is None else stack.start_of(stack.placed(added, facts.step))
-    acting = [o for o in run.acting(overrides, step) if (o.group or 0) < len(facts.ratios)]
-    guarded = guard.offenders(acting, (), step, facts.peak, facts.ratios)
-    notes = (*notes, *(f"the guard would end override {key}" for key in guarded))
-    acting, rates = [override for override in acting if override.id not in guarded], list(facts.scheduled)
-    for override in acting:
-        progress = Progress(facts.elapsed)
-        followed = stack.bind_followed(override.schedule, progress) if override.schedule else None
-        rates = stack.apply(override, step, rates, facts.ratios, followed)
-    if acting and (limited := stack.clamped(rates, facts.max_lr, acting)) != rates:
-        rates, notes = limited, (*notes, f"max_lr would clamp it to {rate_text(facts.max_lr)}")
-    if added is not None and (link := hidden_now(run, added, acting)):
-        rates, notes = list(facts.lrs or rates), (*notes, f"the {link} link would hide it")
+    placed = [stack.placed(override, facts.step) for override in overrides]
+    held = HeldOverrides(baseline, step, placed)
+    held.adopt(placed, run.record.revision, step)
+    plan = held.advance(step, list(facts.scheduled), facts.peak)
+    beneath = baseline.spread(plan.rule(step)) if baseline.chained else list(facts.scheduled)
+    rates = plan.rates(step, beneath)
+
+    drops = change.drop if (change := held.commit(step, "dry run")) else ()
+    notes = (*notes, *(f"the guard would end override {drop.id}" for drop in drops if drop.cause == "guard"))
+    if rates != plan.rates(step, beneath, clamp=False):
+        notes = (*notes, f"max_lr would clamp it to {rate_text(facts.max_lr)}")
+    if added and (link := stack.hidden_by(added, plan.acting, baseline.schedule.answering(step), len(rates))):
+        notes = (*notes, f"the {link} link would hide it")
     if step > facts.step:
         notes = (*notes, "the rate beneath it may have moved by then")
     lr, previous = stack.aimed_at(added, rates), stack.aimed_at(added, facts.lrs)
-    change = f"at step {step:,} the rate would go {rate_text(previous)} -> {rate_text(lr)}"
-    return Reply("dry_run", run.name, None, step, lr, previous, f"dry run: {change}. Nothing changed.", notes)
+    move = f"at step {step:,} the rate would go {rate_text(previous)} -> {rate_text(lr)}"
+    return Reply("dry_run", run.name, None, step, lr, previous, f"dry run: {move}. Nothing changed.", notes)

@@ -22,7 +22,8 @@ def check_facts(facts: Facts) -> None:
 def register(run: Run, hello: Hello, past: Mapping[str, Entry], known_run: bool, now: float) -> None:
     """Merge what a trainer holds with what the daemon has: the union, less what an operator ended.
 
-    `past` has the ended entries that the trainer holds, and those whose window ran out.
+    `past` has ended entries: those that the trainer still holds, and those whose window ran out, which a
+    rollback to before their end brings back.
     """
     record = run.record
     resumed = hello.session != record.session
@@ -50,7 +51,7 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], known_run: bool,
                 run.keep(Entry(stack.rewound(entry.override, hello.first_step), revision))
         for override in moved:
             run.amend(override.id, restacked=override.restacked)
-        for place, key in enumerate(record.lines.values()):  # a line may have moved since it ran out
+        for place, key in enumerate(record.lines.values()):  # a revived line may have moved in the file
             run.amend(key, order=place)
         earlier = run.unsaved.points_from
         run.unsaved.points_from = hello.first_step if earlier is None else min(earlier, hello.first_step)
@@ -59,7 +60,9 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], known_run: bool,
     else:
         for entry in list(run.live.values()):
             if entry.override.id not in held and entry.revision <= hello.revision:
-                run.end(entry, "clear")  # it ended while the journal could not be written
+                run.end(
+                    entry, "clear"
+                )  # the trainer was offered it and dropped it; our record of that was lost
 
     if resumed:
         _note_start(run, hello, known_run, now)

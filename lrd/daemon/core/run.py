@@ -4,8 +4,8 @@ A run is one lineage: a fresh start and its resumes. The daemon says which overr
 numbers each version of that list (`revision`). The trainer decides when each starts, and reports that as a
 `Change` once the update is made. Only then is a command's `Ticket` answered with "applied".
 
-`commands.py` (operators), `file_lines.py` (signal files) and `reports.py` (trainers) change a run. They
-refuse before they change anything, and leave what must be written in `unsaved`, for the journal.
+`commands` (operators), `file_lines` (signal files) and `reports` (trainers) change a run. They refuse before
+they change anything, and leave what must be written in `unsaved`, for the journal.
 """
 
 from dataclasses import dataclass, field
@@ -37,8 +37,10 @@ _PROBLEMS_KEPT = 5
 
 
 class Entry(Struct, omit_defaults=True):
+    """An override in the daemon's books. An ended one is kept, since a rollback may bring it back."""
+
     override: Override
-    revision: int  # the first that offered it to the present session
+    revision: int  # of the first snapshot that offered it to the trainer since its last start or load
     ended: Ending | None = None
     ended_by: str | None = None
     ended_because: str | None = None
@@ -51,7 +53,7 @@ class Ticket(Struct, omit_defaults=True):
     text: str
     revision: int
     override: str | None = None
-    adds: bool = False
+    adds: bool = False  # whether it adds `override`, or ends it
     notes: tuple[str, ...] = ()
 
 
@@ -62,8 +64,8 @@ class Record(Struct, omit_defaults=True):
     lineage: str
     facts: Facts
     state: Liveness = "running"
-    registered: float = 0.0
-    heard: float = 0.0
+    registered: float = 0.0  # when its trainer last said hello
+    heard: float = 0.0  # when its trainer last said anything
     forked_from: str | None = None
     session: str = ""
     serial: int = 0
@@ -71,15 +73,15 @@ class Record(Struct, omit_defaults=True):
     revision: int = 0
     confirmed: int = 0  # the last revision that an update used
     cleared: int = 0  # the revision of the last `clear`
-    arrivals: int = 0
-    head: str | None = None
+    arrivals: int = 0  # counts socket overrides, to give each its `order`
+    head: str | None = None  # the last `Change` that the present weights have seen
     tickets: list[Ticket] = []
     problems: list[str] = []
     signal_file: str = ""
-    lines: dict[str, str] = {}
-    file_stamp: str | None = None  # of the content in force
+    lines: dict[str, str] = {}  # a signal file line's key -> its override's id
+    file_stamp: str | None = None  # names the version of the signal file that is in force
     file_revision: int = 0
-    ignored_digest: str | None = None  # of a file that is retired where it lies
+    ignored_digest: str | None = None  # of a cleared file that could not be renamed; ignored until edited
     capabilities: tuple[str, ...] = ()  # of the trainer that last said hello
 
 
@@ -94,6 +96,8 @@ class News:
 
 @dataclass
 class Unsaved:
+    """What has changed in a run since the last commit."""
+
     record: bool = False
     entries: dict[str, Entry] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
@@ -105,6 +109,8 @@ class Unsaved:
 
 @dataclass(eq=False)
 class Run:
+    """A run's record, and its `live` overrides by id. Only the daemon's main thread uses it."""
+
     record: Record
     live: dict[str, Entry] = field(default_factory=dict)
     unsaved: Unsaved = field(default_factory=Unsaved)
@@ -121,8 +127,7 @@ class Run:
 
     @property
     def live_links(self) -> list[str]:
-        kinds = [link.kind for link in self.record.facts.links if link.kind in ("file", "socket")]
-        return kinds if sorted(kinds) == ["file", "socket"] else ["file", "socket"]
+        return stack.live_links(link.kind for link in self.record.facts.links)
 
     def acting(self, overrides: list[Override], step: int) -> list[Override]:
         """Those in force at `step`, supposing that the trainer takes the pending ones at once."""
@@ -144,6 +149,7 @@ class Run:
         )
 
     def revise(self) -> int:
+        """Number a new version of the list of overrides, which makes the daemon send a snapshot."""
         self.record.revision += 1
         self.unsaved.record = True
         return self.record.revision
@@ -164,13 +170,14 @@ class Run:
         self.keep(replace(entry, ended=ending, ended_by=by, ended_because=because))
 
     def complain(self, problem: str) -> None:
+        """Show it in `status`, until the next override is accepted."""
         self.record.problems = [*self.record.problems, problem][-_PROBLEMS_KEPT:]
 
     def note(self, now: float, event: EventName, about: Override | None = None, **fields: Any) -> None:
         """Add an event to the history. The outlets get it after the next commit."""
         if about is not None:
-            own = {"id": about.id, "via": about.via, "text": about.text}
-            fields = own | {"author": about.author, "reason": about.reason} | fields
+            named = {"id": about.id, "via": about.via, "text": about.text}
+            fields = named | {"author": about.author, "reason": about.reason} | fields
         time = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
         entry = Event(time, event, self.record.lineage, **fields)
         self.news.append(News(self.name, event, entry))

@@ -11,7 +11,7 @@ import msgspec
 
 from lrd import protocol
 from lrd._errors import Refused, suggest
-from lrd._text import quoted
+from lrd._text import not_text, quoted
 from lrd.daemon.core.draft import OverrideDraft, draft_of
 
 _LABEL = re.compile(r"""["']?(lr|learning[ _-]?rate)["']?\s*[:=]\s*""", re.IGNORECASE)
@@ -21,6 +21,7 @@ _COMMANDS: dict[str, tuple[type[protocol.AnyTimed], str]] = {
     "cooldown": (protocol.Cooldown, "length"),
     "follow": (protocol.Follow, "name"),
 }
+_BAD_BYTE = re.compile("[\udc80-\udcff]")  # what `decode` leaves of a byte that is not text
 _VALUED = {"--at", "--over", "--shape", "--for", "--group", "--reason", "--to"}
 _FLAGS = {"--force", "--dry-run"}
 _HOW = "Write one override a line, such as `1e-4` or `scale 0.5 --over 200`."
@@ -29,7 +30,7 @@ _HOW = "Write one override a line, such as `1e-4` or `scale 0.5 --over 200`."
 @dataclass(frozen=True)
 class SignalLine:
     number: int
-    key: str  # its meaning, and which occurrence of that meaning it is
+    key: str  # such as "scale 0.5 #2" for the second such line; it survives edits elsewhere in the file
     draft: OverrideDraft
     follows: str | None  # the schedule file, not yet read
 
@@ -61,6 +62,7 @@ def _contents(text: str) -> list[tuple[int, str]]:
 
 
 def _from_json(content: str) -> protocol.AnyTimed:
+    _check_is_text(content.partition("#")[0])
     try:
         data, end = json.JSONDecoder().raw_decode(content)
     except (ValueError, RecursionError):
@@ -69,6 +71,7 @@ def _from_json(content: str) -> protocol.AnyTimed:
         if inner and _LABEL.match(inner[1].strip()):
             return _from_words(inner[1].strip())
         raise Refused(f"{quoted(content)} is not valid JSON", 'Write {"lr": 1e-4}, or just 1e-4.') from None
+    _check_is_text(content[:end])
     if content[end:].strip()[:1] not in ("", "#"):
         raise Refused(f"{quoted(content[end:].strip())} follows the JSON object", _HOW)
     fields = {"lr" if _LABEL.fullmatch(f"{name.strip()}:") else name.lower(): data[name] for name in data}
@@ -121,7 +124,14 @@ def _split(content: str) -> list[str]:
         words = list(lexer)
     except ValueError:
         raise Refused(f"a quotation is not closed in {quoted(content)}", "Close it.") from None
+    _check_is_text(" ".join(words))
     return words
+
+
+def _check_is_text(content: str) -> None:
+    """A comment may hold any bytes, such as an accent saved as Windows-1252. The rest of a line may not."""
+    if found := _BAD_BYTE.search(content):
+        raise not_text(f"the byte 0x{ord(found[0]) & 0xFF:02X}")
 
 
 def _options(words: list[str]) -> tuple[list[str], dict[str, Any]]:

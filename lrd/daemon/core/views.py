@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from lrd import protocol
 from lrd._steering import stack
+from lrd._steering.outline import reported_baseline
 from lrd.daemon.core.admission import missing_ranks
-from lrd.daemon.core.predict import hidden_now
 from lrd.daemon.core.run import Record, Run
 from lrd.protocol import Change, LinkStatus, Mark, Override, OverrideStatus
 
@@ -16,7 +16,9 @@ from lrd.protocol import Change, LinkStatus, Mark, Override, OverrideStatus
 def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Status:
     record, facts = run.record, run.record.facts
     taken = [e.override for e in run.live.values() if e.override.start is not None]
-    acting = stack.in_force(taken, max(facts.step - 1, 0), run.live_links)
+    last_step = max(facts.step - 1, 0)
+    acting = stack.in_force(taken, last_step, run.live_links)
+    answering = reported_baseline(facts).schedule.answering(last_step)
     ordered = sorted(run.overrides, key=lambda o: (run.live_links.index(o.via), o.order))
     problems = [*daemon_problems, run.file_problem, *record.problems, *facts.problems]
     if facts.missing_ranks:
@@ -30,7 +32,7 @@ def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Sta
         source=_source(record),
         groups=[protocol.GroupStatus(i, name, rates[i]) for i, name in enumerate(facts.groups)],
         chain=[_link(run, link, acting) for link in facts.links],
-        overrides=[_override(run, override, acting) for override in ordered],
+        overrides=[_override(run, override, acting, answering) for override in ordered],
         problems=[problem for problem in problems if problem],
         lineage=record.lineage,
         ranks=facts.ranks,
@@ -53,6 +55,7 @@ def summary(record: Record, overrides: int, now: float) -> protocol.RunSummary:
 
 
 def marks(timeline: Sequence[Change]) -> list[Mark]:
+    """The labels on a chart: one for each update at which an override began or ended, or a cut came."""
     found, known, running = [], dict[str, Override](), set[str]()
     for change in timeline:
         known.update((override.id, override) for override in change.put)
@@ -77,11 +80,11 @@ def _source(record: Record) -> str:
 
 
 def _link(run: Run, link: LinkStatus, acting: Sequence[Override]) -> LinkStatus:
-    own = [override for override in acting if override.via == link.kind]
-    if own:
-        top = own[-1]
+    in_link = [override for override in acting if override.via == link.kind]
+    if in_link:
+        top = in_link[-1]
         note = f"{top.text} since step {top.start:,}"
-        note += f", above {len(own) - 1} more" if len(own) > 1 else ""
+        note += f", above {len(in_link) - 1} more" if len(in_link) > 1 else ""
         note += f': "{top.reason}"' if top.reason else ""
     elif link.kind == "file":
         absent = run.record.state == "running" and run.record.file_stamp is None and not run.file_problem
@@ -98,7 +101,9 @@ def _beneath(run: Run, link: LinkStatus) -> bool:
     return any(other.won for other in links[: links.index(link)])
 
 
-def _override(run: Run, override: Override, acting: Sequence[Override]) -> OverrideStatus:
+def _override(
+    run: Run, override: Override, acting: Sequence[Override], answering: Sequence[tuple[str, bool]]
+) -> OverrideStatus:
     state: Literal["pending", "scheduled", "active", "outranked"]
     start = override.start
     if start is None or run.live[override.id].revision > run.record.confirmed:
@@ -106,7 +111,8 @@ def _override(run: Run, override: Override, acting: Sequence[Override]) -> Overr
     elif start >= run.record.facts.step:
         state = "scheduled"
     else:
-        state = "outranked" if hidden_now(run, override, acting) else "active"
+        hidden = stack.hidden_by(override, acting, answering, len(run.record.facts.ratios))
+        state = "outranked" if hidden else "active"
     return OverrideStatus(
         id=override.id,
         via=override.via,

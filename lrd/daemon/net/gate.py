@@ -22,7 +22,10 @@ _QUIET_SECONDS = 10.0  # between two warnings of a kind, so that a stranger cann
 
 
 class Gate:
-    """Guards `router`, which must not be bound yet. A pass is a key's name and its public half."""
+    """Decides who may connect to `router`, which must not be bound yet. Only the main thread uses it.
+
+    A pass is a key's name and its public half. A stranger is a connection that has sent no message yet.
+    """
 
     def __init__(self, router: zmq.Socket[bytes], keyring: Keyring, port: int) -> None:
         self._router, self._keyring, self._port = router, keyring, port
@@ -90,8 +93,9 @@ class Gate:
             self._warn("connections_dropped", cause="too many have shown no key")
 
     def _hang_up(self, descriptor: int) -> None:
-        # ZMQ may have closed it meanwhile, and the number may name a file whose locks closing a copy would
-        # drop. So it is only borrowed. At worst a newer client on the same port has to connect again.
+        # ZMQ may have closed this descriptor meanwhile, and the number may now be the journal's. Closing
+        # even a copy of that would drop SQLite's locks. So borrow it, never close it, and shut it down only
+        # if it is a socket on our port. At worst a newer client has to connect again.
         with suppress(OSError):
             borrowed = socket.socket(fileno=descriptor)
             try:

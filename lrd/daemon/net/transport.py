@@ -23,9 +23,12 @@ _BATCH = 64  # so that a flood on one socket cannot starve the timers
 
 @dataclass(slots=True, unsafe_hash=True)  # frozen=True would slow every message down
 class Peer:
+    """The address of one client's connection."""
+
     remote: bool
     envelope: tuple[bytes, ...]
-    # Checked before each send. A revoked peer's own message has none, so that its refusal gets through.
+    # Checked before each send, so a revoked key hears nothing more. A message that arrives with a revoked
+    # key gets a `Peer` without a pass, so that the refusal can still be sent.
     gate_pass: str | None = field(default=None, compare=False)
 
 
@@ -37,6 +40,8 @@ class Message(NamedTuple):
 
 
 class Transport:
+    """Receives and sends frames, and never blocks. Only the main thread uses it."""
+
     def __init__(self, home: Path, listen: str | None) -> None:
         self.listen = listen
         self._home = home

@@ -26,19 +26,23 @@ SETTLE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Reading:
+    """What was at a signal file's path at one moment."""
+
     data: bytes = b""
     modified: float = 0.0
     stamp: str | None = None  # changes with every write; None if there is no file
     digest: str | None = None
     owner: int | None = None
-    trouble: str | None = None
+    trouble: tuple[str, str] | None = None  # why it cannot be read: cause and remedy
 
 
 @dataclass
 class _Sighting:
+    """A reading, for as long as the file stays the same."""
+
     reading: Reading
-    settles: float
-    judged: object = None  # the circumstances in which it was last applied or refused
+    settles: float  # when it counts even if it looks half written
+    judged: object = None  # the run's groups and missing ranks when it was tried; new ones earn a new try
 
 
 def read(path: str) -> Reading:
@@ -47,16 +51,18 @@ def read(path: str) -> Reading:
     except (FileNotFoundError, NotADirectoryError):
         return Reading()
     except OSError as error:
-        trouble = f"it cannot be read ({error.strerror}). Check its permissions."
+        trouble = Refused(f"it cannot be read ({error.strerror})", "Check its permissions.")
     except ValueError as error:
-        trouble = str(error)
+        trouble = error if isinstance(error, Refused) else Refused(str(error))
     else:
         digest = hashlib.blake2b(data, digest_size=12).hexdigest()
         return Reading(data, status.st_mtime, f"{digest}/{status.st_mtime_ns}", digest, status.st_uid)
-    return Reading(stamp=trouble, digest=trouble, trouble=trouble)
+    return Reading(stamp=str(trouble), digest=str(trouble), trouble=(trouble.cause, trouble.remedy))
 
 
 class SignalFiles:
+    """Keeps each connected run in line with its signal file. Only the main thread uses it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._sightings: dict[Run, _Sighting] = {}
@@ -75,7 +81,7 @@ class SignalFiles:
         self._idle.discard(run)
 
     def scan_all(self, runs: Iterable[Run]) -> list[Run]:
-        """Scan each run that has a file or had one, and return those. One listing answers for the rest."""
+        """Scan each run that has a file or had one, and return those. One listing rules out the rest."""
         self.next_settle = float("inf")
         try:
             listed = {f"{self.folder}/{name}" for name in os.listdir(self.folder)}  # noqa: PTH208 (for speed)
@@ -89,12 +95,17 @@ class SignalFiles:
         return scanned
 
     def scan(self, run: Run, *, starting: bool = False) -> None:
-        """Bring the run in line with its file. A run that is `starting` takes a missing file at its word."""
+        """Bring the run in line with its file.
+
+        An editor may remove a file for a moment while it saves, so a missing file must settle first. A run
+        that is `starting` cannot wait for that.
+        """
         reading, clock = read(run.record.signal_file), time.monotonic()
         sighting = self._sightings.get(run)
         if sighting is None or sighting.reading != reading:
             if sighting is not None and run.record.file_stamp is None:
-                # A file that appears is new, whatever lines once ran out under another daemon.
+                # A checkpoint remembers lines whose window has ended, so that they do not start again.
+                # This file has only just appeared, so the same line in it is a new request.
                 run.record.lines = {key: id_ for key, id_ in run.record.lines.items() if id_ in run.live}
             self._idle.discard(run)
             old = time.time() - reading.modified > SETTLE_SECONDS
@@ -134,10 +145,10 @@ class SignalFiles:
         if earlier.signal_file != record.signal_file:
             return None
         record.ignored_digest = record.ignored_digest or earlier.ignored_digest
-        if (own := record.file_stamp) == earlier.file_stamp or not self.is_left_behind(earlier):
+        if (stamp := record.file_stamp) == earlier.file_stamp or not self.is_left_behind(earlier):
             return None
         how = self.retire(run)
-        record.file_stamp, earlier.file_stamp = own, None  # if that run resumes, its lines hold
+        record.file_stamp, earlier.file_stamp = stamp, None  # a resume of that run keeps its overrides
         return f"an earlier run named {run.name} left its signal file behind, so {how}"
 
     def is_left_behind(self, record: Record) -> bool:
@@ -158,9 +169,7 @@ class SignalFiles:
             return
         author = _user(reading.owner)
         try:
-            if reading.trouble:
-                raise Refused(reading.trouble.removesuffix("."))
-            lines = [_with_schedule(line, record) for line in signal_text.parse(decode(reading.data))]
+            lines = [_with_schedule(line, record) for line in signal_text.parse(_text(reading))]
             put_in_force(run, lines, reading.stamp, author, time.time())
         except Refused as refusal:
             run.file_problem = f"{path}: {refusal_text(refusal)}"
@@ -170,10 +179,16 @@ class SignalFiles:
             )
 
 
+def _text(reading: Reading) -> str:
+    if reading.trouble:
+        raise Refused(*reading.trouble)
+    return decode(reading.data, "surrogateescape")  # `signal_text` refuses a bad byte outside a comment
+
+
 def _is_complete(reading: Reading) -> bool:
     """Whether it says something and ends in a newline. Anything else may be half written."""
     try:
-        text = decode(reading.data)
+        text = _text(reading)
     except Refused:
         return False
     return text.endswith("\n") and any(line.strip()[:1] not in ("", "#") for line in text.split("\n"))

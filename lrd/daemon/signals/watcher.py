@@ -24,6 +24,11 @@ _EVENTS: list[type[events.FileSystemEvent]] = [
 
 
 class Watcher(events.FileSystemEventHandler):
+    """Wakes the main loop when a signal file may have changed.
+
+    watchdog's thread calls `on_any_event`, and the main thread all the rest.
+    """
+
     def __init__(self, signals: Path, wake: Callable[[], None]) -> None:
         self.problem: str | None = None
         self._signals = signals

@@ -32,6 +32,8 @@ def lock_holder(home: Path) -> int | None:
 
 
 class HomeLock:
+    """Held for as long as the daemon runs. Only the main thread uses it."""
+
     def __init__(self, home: Path) -> None:
         self._home = home
         self._path = home / LOCK_NAME

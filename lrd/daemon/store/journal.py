@@ -30,6 +30,8 @@ _DELETE_UNREACHABLE_CHANGES = """
 
 
 class Journal:
+    """The open database. A full disk or a damaged file is reported, not raised. Main thread only."""
+
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self.write_problem: str | None = None
