@@ -1,5 +1,6 @@
-"""DBNet's `learning_rate` section as a chain."""
+"""DBNet's `learning_rate` section as a chain, and the optimizer beside it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +9,8 @@ from lrd._fields import at, check_keys, list_of, listed, one_of, table, whole
 from lrd._positions import check_order
 from lrd._text import non_negative, quoted
 from lrd.chain import Chain, Constant, File, Link, MultiStep, Polynomial, Torch, Warmup
-from lrd.config._source import ScheduleFile
-from lrd.config._values import dig
+from lrd.config._source import Config, ScheduleFile, Settings
+from lrd.config._values import OPTIMIZER_KEY, SCHEDULE_KEY, dig, section, unread
 
 _REQUIRED = object()
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -25,46 +26,63 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _class_name = one_of(*_DEFAULTS)
 
 
-def read(document: dict[str, Any]) -> ScheduleFile | None:
-    if not (found := _find(document)):
+def schedule(config: Config) -> ScheduleFile | None:
+    if not (found := _owners(config.document, "learning_rate")):
         return None
-    place, owner = found
-    parts = _Parts()
+    place, owner = found[0]
+    for other_place, other in found[1:]:
+        if other != owner:
+            raise Refused(f"{place}learning_rate and {other_place}learning_rate differ", "Keep one.")
+    config.notes.extend(_unread_beside(place, owner))
+    parts = _Parts(config.notes)
     parts.add(owner["learning_rate"], f"{place}learning_rate")
     with at(f"{place}learning_rate"):
         chain = Chain(parts.links, lr=parts.lr, signal_file=parts.signal_file)
     return ScheduleFile(chain, "DBNet", owner.get("optimizer"), dig(owner, "optimizer_args", "lr"))
 
 
-def _find(document: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
-    """The mapping that holds `learning_rate`, and the path to it."""
-    if isinstance(document.get("learning_rate"), dict):
-        return "", document
-    if dig(document, "train", "scheduler", "learning_rate") is not None:
-        return "train.scheduler.", document["train"]["scheduler"]
+def optimizer(config: Config) -> Settings:
+    found = _owners(config.document, "optimizer")
+    if len(found) != 1:
+        raise Refused(
+            f"it names {len(found) or 'no'} optimizers",
+            "Give one, as optimizer and optimizer_args under train.scheduler. Imports are not followed.",
+        )
+    place, owner = found[0]
+    config.notes.extend(_unread_beside(place, owner))
+    return {**section(owner, "optimizer_args"), "name": owner["optimizer"]}
+
+
+def _owners(document: Mapping[str, Any], key: str) -> list[tuple[str, Mapping[str, Any]]]:
+    """The mappings that hold `key`, each with its path: the top, or an experiment's `train.scheduler`."""
     defined = document.get("define")
-    found = [
-        (f"define[{index}].train.scheduler.", entry["train"]["scheduler"])
-        for index, entry in enumerate(defined if isinstance(defined, list) else [])
-        if dig(entry, "train", "scheduler", "learning_rate") is not None
-    ]
-    for place, owner in found[1:]:
-        if owner != found[0][1]:
-            raise Refused(f"{found[0][0]}learning_rate and {place}learning_rate differ", "Keep one.")
-    return found[0] if found else None
+    candidates = [("", document), ("train.scheduler.", dig(document, "train", "scheduler"))]
+    for index, entry in enumerate(defined if isinstance(defined, list | tuple) else []):
+        candidates.append((f"define[{index}].train.scheduler.", dig(entry, "train", "scheduler")))
+    return [(place, owner) for place, owner in candidates if dig(owner, key) is not None]
+
+
+def _unread_beside(place: str, owner: Mapping[str, Any]) -> list[str]:
+    read = ["optimizer_args", *(["learning_rate"] if isinstance(owner.get("learning_rate"), Mapping) else [])]
+    keys = [key for key in map(str, owner) if OPTIMIZER_KEY.fullmatch(key) or SCHEDULE_KEY.fullmatch(key)]
+    return unread(
+        [place + key for key in keys if key not in read],
+        "In DBNet's format, settings go under optimizer_args or learning_rate.",
+    )
 
 
 @dataclass
 class _Parts:
     """DBNet nests its classes, where a chain lists them: this collects them in order of priority."""
 
+    notes: list[str]
     links: list[Link] = field(default_factory=list)
     lr: float | None = None
     signal_file: str | None = None
     covered: bool = False  # whether a link so far always answers
 
-    def add(self, section: object, place: str) -> None:
-        name, fields = _class_and_fields(section, place)
+    def add(self, entry: object, place: str) -> None:
+        name, fields = _class_and_fields(entry, place)
         if name == "PriorityLearningRate":
             if not (ranked := listed(fields["learning_rates"], f"{place}.learning_rates")):
                 raise Refused(f"{place}.learning_rates is empty", "Give at least one.")
@@ -74,19 +92,22 @@ class _Parts:
         with at(f"{place} ({name})"):
             link, lr = _link(name, fields)
         if name == "FileMonitorLearningRate":
-            self.links.append(link)  # even when covered: the chain then refuses it
+            # Beneath a link that always answers, the file would never count. The chain refuses that.
+            self.links.append(link)
             self.signal_file = fields["file_path"]
         elif not self.covered:
             self.links.append(link)
             self.lr, self.covered = lr, link._always_answers
+        if name == "BuitlinLearningRate" and fields["lr"] is not None:
+            self.notes += unread([f"{place}.lr"], "This class builds on the optimizer's own rate.")
         if name == "WarmupLR":
             self.add(fields["origin_lr"], f"{place}.origin_lr")
 
 
-def _class_and_fields(section: object, place: str) -> tuple[str, dict[str, Any]]:
-    if isinstance(section, str) and section.startswith("^"):
-        raise Refused(f"{place} is the reference {quoted(section)}", "Write the section out in its place.")
-    fields = table(section, place)
+def _class_and_fields(entry: object, place: str) -> tuple[str, dict[str, Any]]:
+    if isinstance(entry, str) and entry.startswith("^"):
+        raise Refused(f"{place} is the reference {quoted(entry)}", "Write the section out in its place.")
+    fields = table(entry, place)
     with at(place):
         if "class" not in fields:
             raise Refused("class is missing", f"Choose from: {', '.join(_DEFAULTS)}.")

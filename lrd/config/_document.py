@@ -11,11 +11,9 @@ from typing import Any
 from lrd._errors import Refused
 from lrd._files import read_regular
 from lrd._text import decode, plain, quoted
-from lrd.config._values import MAX_BYTES, MAX_DEPTH, Tagged, mapping, too_deep
+from lrd.config._values import MAX_BYTES, MAX_DEPTH, mapping, too_deep
 
-__all__ = ["Tagged", "read_document"]
-
-# tomllib takes quadratic time over the parts of a dotted key, so a long one is caught before it parses.
+# A key like a.b.c... with thousands of parts would keep tomllib busy for minutes, so it is refused first.
 _DEEP_TOML_KEY = re.compile(
     r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.)""" + f"{{{MAX_DEPTH}}}",
     re.MULTILINE,

@@ -1,11 +1,12 @@
 """The private names that the rest of lrd may use. Nothing outside this package imports its other files."""
 
 from lrd.config._load import load_followed, load_source
-from lrd.config._optimizer import OptimizerConfig, read_optimizer, truth
+from lrd.config._optimizer import GroupConfig, OptimizerConfig, read_optimizer, truth
 from lrd.config._source import ScheduleFile
 from lrd.config._toml import converted, to_toml
 
 __all__ = [
+    "GroupConfig",
     "OptimizerConfig",
     "ScheduleFile",
     "converted",

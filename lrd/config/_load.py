@@ -1,67 +1,136 @@
-"""Telling which format a schedule file has."""
+"""From a path to a chain: read the file and its bases, tell its format, and hand it to that importer."""
 
 import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from lrd._errors import Refused
+from lrd._errors import Refused, suggest
 from lrd._fields import at, check_keys
-from lrd._text import plain
+from lrd._text import plain, quoted
 from lrd.chain import Chain
 from lrd.chain._door import SETTINGS, from_data
 from lrd.config import _dbnet, _molcraft, _paddle
 from lrd.config._document import read_document
-from lrd.config._source import ScheduleFile
+from lrd.config._formats import recognise
+from lrd.config._inherit import BASE, Inheritance
+from lrd.config._source import Config, ScheduleFile
 from lrd.config._values import MAX_BYTES, dig
 
-_OWN_KEYS = (*SETTINGS, "chain", "optimizer")
+Values = Mapping[str, Any] | None
+
+OWN_KEYS = (*SETTINGS, "chain", "optimizer")
 _FORMATS = (
     "lrd's own files have a chain list, DBNet's a learning_rate section, PaddleDetection's LearningRate "
     "and MolCRAFT's train.scheduler."
 )
 
 
-def load_chain(path: str | os.PathLike[str]) -> Chain:
+def load_chain(path: str | os.PathLike[str], *, values: Values = None) -> Chain:
     """The chain in a TOML, YAML or JSON file of lrd, DBNet, PaddleDetection or MolCRAFT.
+
+    `values` gives what the file leaves open: MolCRAFT's placeholders, as in `{"scheduler": "cosine"}`, or
+    PaddleDetection's `release`. Whatever lrd has to assume in their place comes as a `UserWarning`.
 
     Raises `lrd.Refused`, naming the file and the place, if anything in the schedule is wrong.
     """
-    return load_source(path).chain
+    source = load_source(path, values)
+    for note in source.notes:
+        warnings.warn(f"{plain(os.fspath(path))}: {note}", stacklevel=2)
+    return source.chain
 
 
-def load_followed(path: str | os.PathLike[str]) -> Chain:
-    """The chain as `lrctl preview` shows it: with no peak of its own, it has the file's optimizer's."""
-    source = load_source(path)
-    with at(plain(os.fspath(path))):
+def load_followed(
+    path: str | os.PathLike[str], values: Values = None, tell: Callable[[str], object] = warnings.warn
+) -> Chain:
+    """The chain for `follow`, whose peak falls back on the file's optimizer. Each note goes to `tell`."""
+    source, shown = load_source(path, values), plain(os.fspath(path))
+    with at(shown):
         usable = source.chain._needs_lr() and source.optimizer_lr is not None
-        return replace(source.chain, lr=source.optimizer_lr) if usable else source.chain
+        chain = replace(source.chain, lr=source.optimizer_lr) if usable else source.chain
+    for note in source.notes:
+        tell(f"{shown}: {note}")
+    return chain
 
 
-def load_source(path: str | os.PathLike[str]) -> ScheduleFile:
-    document = read_document(path)
-    with at(plain(os.fspath(path))):
-        if "chain" in document:
-            return _read_own(document)
-        for read in _paddle.read, _dbnet.read, _molcraft.read:
-            if source := read(document):
-                return source
-        if "_BASE_" in document or "import" in document:
-            raise Refused(
-                "it holds no schedule itself, and lrd does not follow its imports",
-                "Name the imported file that holds the schedule.",
-            )
+def load_source(path: str | os.PathLike[str], values: Values = None) -> ScheduleFile:
+    with opened(path, values) as config:
+        return schedule_in(config)
+
+
+@contextmanager
+def opened(source: Mapping[str, Any] | str | os.PathLike[str], values: Values) -> Iterator[Config]:
+    """A file or a mapping, ready for an importer. A refusal raised within gets the file's name."""
+    if isinstance(source, Mapping):
+        if BASE in source:
+            raise Refused(f"a mapping has no folder to find its {BASE} files in", "Pass the file's path.")
+        yield _config(source, values)
+        return
+    document, inheritance = read_document(source), Inheritance()
+    with at(plain(os.fspath(source))):
+        recognise(document)  # Detectron2 has _BASE_ too: say whose file it is before a base is missed
+        config = _config(inheritance.resolve(document, Path(source).expanduser()), values, BASE in document)
         try:
-            check_keys(document, _OWN_KEYS)
+            yield config
         except Refused as refusal:
-            nearest = refusal.remedy.partition("Choose from")[0]
-            raise Refused(f"it holds no schedule: {refusal.cause}", nearest + _FORMATS) from None
-        raise Refused("it holds no schedule", _FORMATS)
+            bases = [str(path) for path, keys in inheritance.own_keys.items() if keys & _paddle.SECTIONS]
+            hint = f" The value may be inherited from {plain(' or '.join(bases))}." if bases else ""
+            raise Refused(refusal.cause, refusal.remedy + hint) from None
 
 
-def _read_own(document: dict[str, Any]) -> ScheduleFile:
-    check_keys(document, _OWN_KEYS)
+def _config(document: Mapping[str, Any], values: Values, inherits: bool = False) -> Config:
+    if not isinstance(values, Mapping | None):
+        raise Refused(f"values must be a mapping, not {quoted(values)}", 'Try {"scheduler": "cosine"}.')
+    origin = recognise(document)
+    open_names = []
+    if origin == "MolCRAFT":
+        open_names = _molcraft.placeholders(document)
+    elif origin == "PaddleDetection":
+        open_names = [_paddle.RELEASE]
+    for name in values or {}:
+        if name not in open_names:  # a misspelt name would leave a default in force
+            remedy = suggest(name, open_names) if open_names else "It leaves no value open: edit the file."
+            raise Refused(f"it has no placeholder {quoted(name)} to set", remedy)
+    return Config(document, origin, values or {}, inherits)
+
+
+def schedule_in(config: Config) -> ScheduleFile:
+    read = _READERS.get(config.origin or "")
+    if read and (source := read(config)):
+        return source._replace(notes=tuple(config.notes))
+    if "import" in config.document:
+        raise Refused(
+            "it holds no schedule itself, and lrd does not follow its imports",
+            "Name the imported file that holds the schedule.",
+        )
+    if config.inherits:
+        raise Refused(f"it holds no schedule, nor do its {BASE} files", _FORMATS)
+    for key in config.document:
+        if key not in OWN_KEYS:
+            guess = "".join(
+                f"Did you mean {near!r}? " for near in get_close_matches(key[:100], OWN_KEYS, n=1)
+            )
+            raise Refused(f"it holds no schedule: unknown key {quoted(key)}", guess + _FORMATS)
+    raise Refused("it holds no schedule", _FORMATS)
+
+
+def _own_schedule(config: Config) -> ScheduleFile:
+    document = config.document
+    check_keys(document, OWN_KEYS)
     chain = from_data(
         {key: value for key, value in document.items() if key != "optimizer"}, most_values=MAX_BYTES
     )
     return ScheduleFile(chain, "lrd", document.get("optimizer"), dig(document, "optimizer", "lr"))
+
+
+_READERS: dict[str, Callable[[Config], ScheduleFile | None]] = {
+    "lrd": _own_schedule,
+    "DBNet": _dbnet.schedule,
+    "PaddleDetection": _paddle.schedule,
+    "MolCRAFT": _molcraft.schedule,
+}

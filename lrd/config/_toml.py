@@ -9,31 +9,34 @@ import tomli_w
 from lrd._errors import Refused
 from lrd._text import quoted
 from lrd.chain._door import to_data
-from lrd.config._load import load_source
-from lrd.config._optimizer import read_optimizer
+from lrd.config._load import Values, opened, schedule_in
+from lrd.config._optimizer import checked, settings_in
+from lrd.config._source import Config, Settings
 
 _ARRAY = re.compile(r"^\S+ = \[\n.*?^\]$", re.MULTILINE | re.DOTALL)
 _WIDTH = 100
 
 
-def converted(path: str | os.PathLike[str]) -> tuple[dict[str, Any], list[str]]:
-    """The file as data in lrd's own format, and warnings about what did not carry over."""
-    source = load_source(path)
+def converted(path: str | os.PathLike[str], values: Values = None) -> tuple[dict[str, Any], list[str]]:
+    """The file and its bases as data in lrd's own format, and warnings about what was assumed or left out."""
+    with opened(path, values) as config:
+        source = schedule_in(config)
     data = to_data(source.chain)
-    if source.optimizer is None:
-        return data, []
-    try:
-        section, warnings = (source.optimizer, []) if source.origin == "lrd" else _foreign(path, "lr" in data)
-        return data | {"optimizer": _writable(section)}, warnings
-    except Refused as refusal:
-        return data, [f"the optimizer section is left out: {refusal.cause}"]
+    if source.optimizer is not None:
+        try:
+            section = source.optimizer if source.origin == "lrd" else _translated(config, "lr" in data)
+            data["optimizer"] = _writable(section)
+        except Refused as refusal:
+            return data, [*source.notes, f"the optimizer section is left out: {refusal.cause}"]
+    return data, list(dict.fromkeys(config.notes))
 
 
-def _foreign(path: str | os.PathLike[str], chain_has_lr: bool) -> tuple[dict[str, Any], list[str]]:
-    config = read_optimizer(path, {})
-    options = {key: value for key, value in config.options.items() if key != "lr" or not chain_has_lr}
-    extras = {"clip_norm": config.clip_norm, "l1": config.l1, "l2": config.l2}
-    return {"name": config.name, **options} | {key: on for key, on in extras.items() if on}, config.warnings
+def _translated(config: Config, chain_has_lr: bool) -> Settings:
+    settings = settings_in(config, {})
+    checked(settings, [])
+    if chain_has_lr:
+        settings.pop("lr", None)
+    return {"name": settings["name"]} | settings
 
 
 def _writable(value: object) -> Any:
@@ -59,6 +62,7 @@ def to_toml(data: dict[str, Any]) -> str:
 
 
 def _on_one_line(array: re.Match[str]) -> str:
+    """tomli-w gives each entry of a list its own line. A short list reads better on one."""
     entries = re.sub(r",\n *\]", "]", re.sub(r"\[\n *", "[", array[0]))
     line = re.sub(r"\n *", " ", entries)
     return line if len(line) <= _WIDTH else array[0]

@@ -6,7 +6,8 @@ from contextlib import suppress
 import click
 
 from lrd import protocol
-from lrd._errors import LrdError
+from lrd._errors import LrdError, Refused
+from lrd._text import plain, quoted
 from lrd.control import Control
 
 _COMPLETION_SECONDS = 0.5  # the shell hangs meanwhile
@@ -25,6 +26,27 @@ def complete_run(ctx: click.Context, param: click.Parameter, incomplete: str) ->
     return [name for name in names if name.startswith(incomplete)]
 
 
+def _named_values(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for pair in pairs:
+        name, _, value = (part.strip() for part in pair.partition("="))
+        if not name or not value:
+            raise Refused(
+                f"--set takes NAME=VALUE, not {quoted(pair)}", "Write it like --set scheduler=cosine."
+            )
+        if values.setdefault(name, value) != value:
+            raise Refused(f"--set {plain(name)} is given twice", "Keep one.")
+    return values
+
+
+values_option = click.option(
+    "--set",
+    "values",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_named_values,
+    help="Fill a MolCRAFT placeholder, or choose PaddleDetection's release (2.1 or later).",
+)
 run_option = click.option(
     "--run",
     metavar="NAME",

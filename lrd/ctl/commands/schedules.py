@@ -14,7 +14,7 @@ from lrd._fields import at, positive
 from lrd._positions import Units, count, position
 from lrd._text import non_negative, plain, rate_text
 from lrd.config._door import converted, load_source, to_toml
-from lrd.ctl.commands.options import json_option
+from lrd.ctl.commands.options import json_option, values_option
 from lrd.ctl.display.chart import line_chart
 from lrd.ctl.display.preview import Preview, save_picture
 
@@ -30,6 +30,7 @@ _MOST_ROWS = 24
 @click.option("--seconds-per-step", metavar="S", default="1", help="For keyframes in time.  [default: 1]")
 @click.option("--log", is_flag=True, help="Draw the rate on a logarithmic axis.")
 @click.option("--output", metavar="FILE.png", help="Also save a picture (.png, .svg or .pdf).")
+@values_option
 @json_option
 def preview(
     file: str,
@@ -40,6 +41,7 @@ def preview(
     seconds_per_step: str,
     log: bool,
     output: str | None,
+    values: dict[str, str],
     as_json: bool,
 ) -> None:
     """Check a schedule file, and show its rates.
@@ -52,13 +54,15 @@ def preview(
         None if total_steps is None else count(total_steps, "--total-steps"),
     )
     pace = positive(seconds_per_step, "--seconds-per-step")
-    source = load_source(file)
+    source = load_source(file, values)
     with at(plain(file)):
         view = Preview(source, own_lr, units, pace)
     chosen = view.turns() if steps is None else _chosen_steps(steps, view.schedule.units)
     if output is not None:
         save_picture(view, Path(output).expanduser(), plain(Path(file).name), log)
     if as_json:
+        for note in view.notes:
+            click.echo(f"note: {note}", err=True)
         click.echo(json.dumps([view.at(step)._asdict() for step in chosen]))
         return
     if steps is None:
@@ -67,19 +71,20 @@ def preview(
         click.echo(_chart(view, log) + "\n")
     click.echo(_table(view, chosen if steps is not None else _thinned(chosen, view.takeovers)))
     saved = [] if output is None else [f"Saved {plain(output)}."]
-    if remarks := view.remarks() + saved:
+    if remarks := [f"Note: {note}" for note in view.notes] + view.remarks() + saved:
         click.echo("\n".join(["", *remarks]))
 
 
 @click.command()
 @click.argument("file", type=click.Path(readable=False))
+@values_option
 @json_option
-def convert(file: str, as_json: bool) -> None:
-    """Print a schedule file as lrd's own TOML.
+def convert(file: str, values: dict[str, str], as_json: bool) -> None:
+    """Print a schedule file as one TOML file of lrd's own, with all that it inherits.
 
     FILE is lrd's own TOML, YAML or JSON, or a config of DBNet, PaddleDetection or MolCRAFT.
     """
-    data, warnings = converted(file)
+    data, warnings = converted(file, values)
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
     # As bytes, because TOML and JSON are UTF-8 whatever the locale.
@@ -90,7 +95,7 @@ def _chosen_steps(text: str, units: Units) -> list[int]:
     words = [word for word in text.split(",") if word.strip()]
     if not words:
         raise Refused("--steps names no step", "Write them like 0,500,3ep.")
-    for word in words[1:]:
+    for word in words[1:]:  # "1,000" would otherwise be read as the steps 1 and 0
         if len(word) == 3 and word.isdigit() and word.startswith("0"):
             raise Refused(f"--steps holds {word}", "Commas separate steps: write 1000, not 1,000.")
     return [units.steps(position(word, "a step in --steps"), "a step in --steps") for word in words]

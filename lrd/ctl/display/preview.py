@@ -23,10 +23,16 @@ class Point(NamedTuple):
 
 
 class Preview:
+    """A chain bound to the rate and units that the command line gave, to be asked for any step."""
+
     def __init__(self, source: ScheduleFile, lr: float | None, units: Units, seconds_per_step: float) -> None:
+        self.notes = list(source.notes)
         if lr is None and source.optimizer_lr is not None:
-            with suppress(Refused):  # a placeholder, say
+            with suppress(Refused):  # if the file's rate is no number, --lr is asked for below
                 lr = non_negative(source.optimizer_lr, "lr")
+        if lr is None and source.chain._needs_lr() and source.script_lr is not None:
+            lr = non_negative(source.script_lr, "lr")
+            self.notes.append(f"lr is a placeholder, shown at its default of {lr:g}. Change it with --lr.")
         if lr is None and source.chain._needs_lr():
             raise Refused("it builds on the optimizer's own rate", "Give that rate, as in --lr 0.1.")
         self.schedule = source.chain._bind(lr, units)
@@ -65,6 +71,7 @@ class Preview:
         return remarks
 
     def _deciding_curves(self) -> list[Formula]:
+        """The links that ever give the rate, in order: each outlasts all those above it."""
         curves: list[Formula] = []
         for rule in self.schedule.rules:
             if isinstance(rule, Formula) and rule.until > (curves[-1].until if curves else 0):
@@ -72,6 +79,7 @@ class Preview:
         return curves
 
     def _marks_of(self, curve: Formula) -> list[int]:
+        """The steps where `curve` changes course, but for those at which a link above still decides."""
         since = max((other.until for other in self._curves if other.until < curve.until), default=0)
         per_step = self._seconds_per_step if curve.timed else 1
         steps = (math.ceil(min(mark / per_step, LAST_STEP)) for mark in curve.marks)

@@ -116,10 +116,11 @@ def test_paddles_rmsprop_keeps_paddles_defaults_and_warns(saved):
     assert (optimizer.defaults["alpha"], optimizer.defaults["eps"]) == (0.95, 1e-6)
 
 
-def test_a_placeholder_is_named_and_a_keyword_fills_it(saved):
+def test_a_placeholder_takes_a_keyword_or_a_value_or_else_the_scripts_default(saved):
     path = saved(MOLCRAFT.replace("lr: 0.2,", "lr: !SUB '${lr}',"))
-    with pytest.raises(Refused, match=r"lr is the placeholder !SUB \$\{lr\}.*pass lr="):
-        build_optimizer(weights(w=[0.0]), path)
+    with pytest.warns(UserWarning, match="lr is taken as 5e-4"):
+        assert measured_step(build_optimizer(weights(w=[0.0]), path, eps=0)) == close([5e-4])
+    assert measured_step(build_optimizer(weights(w=[0.0]), path, values={"lr": 0.4}, eps=0)) == close([0.4])
     assert measured_step(build_optimizer(weights(w=[0.0]), path, lr=0.3, eps=0)) == close([0.3])
 
 

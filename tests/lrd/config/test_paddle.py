@@ -1,0 +1,103 @@
+import json
+import math
+
+import pytest
+
+from lrd import Refused
+from lrd._positions import Units
+from lrd.config import load_chain
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # a note must be expected
+
+FILE = "LearningRate:\n  base_lr: 2\n  schedulers: [%s]\n"
+EITHER = FILE % "!CosineDecay {max_epochs: 8}, !LinearWarmup {start_factor: 0, steps: 40}"
+FIRST_RULE = {20: 1, 40: 1, 60: 1 + math.cos(0.75 * math.pi)}
+LATER_RULE = {20: 1, 40: 2, 60: 1}
+
+
+def rates(chain, steps):
+    schedule = chain._bind(None, Units(10))
+    return pytest.approx({step: schedule.rate(step) for step in steps})
+
+
+@pytest.mark.parametrize(
+    ("schedulers", "expected"),
+    [
+        ("!PiecewiseDecay {}, !LinearWarmup {start_factor: 0.5, epochs: 2}", {0: 1, 10: 1.5, 20: 2}),
+        (
+            "!PiecewiseDecay {}, !LinearWarmup {start_factor: 0, epochs: 2, steps: 4, epochs_first: false}",
+            {2: 1},
+        ),
+        ("!PiecewiseDecay {}, !LinearWarmup {start_factor: 0.5, epochs: 0}", {0: 1, 1: 2}),
+        ("!PiecewiseDecay {}, !ExpWarmup {steps: 20, power: 3}", {0: 0, 10: 0.25, 20: 2, 80: 0.2}),
+        ("!PiecewiseDecay {}, !ExpWarmup {epochs: 4}", {20: 0.5, 40: 2}),
+        ("!PiecewiseDecay {milestones: [500], gamma: 1}, !ExpWarmup ", {500: 0.5, 1000: 2}),
+        (
+            "!CosineDecay {max_epochs: 9, min_lr_ratio: 0.25, last_plateau_epochs: 3},!ExpWarmup {epochs: 2}",
+            {10: 0.5, 20: 2, 40: 1.25, 60: 0.5, 999: 0.5},
+        ),
+        ("!CosineDecay {max_epochs: 4, min_lr_ratio: 0.5, use_warmup: false}", {0: 2, 20: 1.5, 40: 1}),
+        ("!CosineDecay {max_epochs: 4, last_plateau_epochs: 2, use_warmup: false}", {10: 1, 20: 0}),
+        ("!CosineDecay {max_epochs: 2}, !ExpWarmup {epochs: 2}", {10: 0.5, 20: 2, 99: 2}),
+        (
+            "!CosineDecay {max_epochs: 5, min_lr_ratio: 0.1, last_plateau_epochs: 9}, !ExpWarmup {epochs: 2}",
+            {20: 0.2},
+        ),
+    ],
+)
+def test_the_keys_of_later_releases(write, command, schedulers, expected):
+    chain = load_chain(path := write(FILE % schedulers))
+    assert expected == rates(chain, expected)
+    assert load_chain(write(command("convert", path).stdout, "converted.toml")) == chain
+
+
+def test_a_cosine_of_either_release_follows_2_1_and_says_so(write, command):
+    with pytest.warns(UserWarning, match="release 2.1.*--set release=later"):
+        assert rates(load_chain(path := write(EITHER)), FIRST_RULE) == FIRST_RULE
+    assert "Note: the cosine starts at step 0" in command("preview", path, "--steps-per-epoch", 10).stdout
+    assert "release 2.1" in command("preview", path, "--steps-per-epoch", 10, "--json").stderr
+    assert "release 2.1" in command("convert", path).stderr
+
+
+def test_a_setting_or_a_later_key_settles_the_release(write, command):
+    path = write(EITHER)
+    assert rates(load_chain(path, values={"release": 2.1}), FIRST_RULE) == FIRST_RULE
+    assert rates(load_chain(path, values={"release": "later"}), LATER_RULE) == LATER_RULE
+    shown = command(
+        "preview", path, "--steps-per-epoch", 10, "--steps", 40, "--set", "release=later", "--json"
+    )
+    assert (json.loads(shown.stdout)[0]["lr"], shown.stderr) == (2, "")
+    with pytest.raises(Refused, match=r"release cannot be '2\.6'.*later"):
+        load_chain(path, values={"release": "2.6"})
+    path = write(EITHER.replace("8}", "8, min_lr_ratio: 0}"))
+    assert rates(load_chain(path), LATER_RULE) == LATER_RULE
+    with pytest.raises(Refused, match=r"release 2\.1 has no min_lr_ratio"):
+        load_chain(path, values={"release": "2.1"})
+
+
+@pytest.mark.parametrize(
+    ("more", "sign"),
+    [
+        ("_BASE_: [data.yml]", "_BASE_"),
+        ("OptimizerBuilder: {optimizer: {type: AdamW}}", "AdamW"),
+        ("OptimizerBuilder: {clip_grad_by_value: 1}", "clip_grad_by_value"),
+        ("OptimizerBuilder: {optimizer: {param_groups: []}}", "param_groups"),
+    ],
+)
+def test_a_later_key_outside_the_schedule_selects_the_later_cosine_with_a_note(write, more, sign):
+    write("classes: 3", "data.yml")
+    with pytest.warns(UserWarning, match=f"the file has {sign}.*release=2.1"):
+        assert rates(load_chain(write(EITHER + more)), LATER_RULE) == LATER_RULE
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("epoch: 9\n" + FILE % "!CosineDecay {max_epochs: 8, use_warmup: false}", "climbs again"),
+        (FILE % "!PiecewiseDecay {values: [3, 2, 1]}, !LinearWarmup {}", "its rates differ"),
+        ("slim: Pruner\nLearningRate: {base_lr: 0.1}", "has no schedulers"),
+    ],
+)
+def test_where_paddledetections_rates_would_differ_a_note_says_so(write, text, note):
+    with pytest.warns(UserWarning, match=note):
+        load_chain(write(text))
