@@ -1,18 +1,16 @@
 """The one line that a training script needs."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from lrd._errors import Refused
 from lrd._net.endpoint import Endpoint
-from lrd._positions import Units, count
-from lrd._records.export import read_export
-from lrd._text import non_negative, plain, quoted
+from lrd._positions import Units
+from lrd._text import plain
 from lrd.chain import Chain
-from lrd.config import load_chain
 from lrd.protocol import run_name
 from lrd_client._hook import Hook, hook_of
+from lrd_client._run.arguments import checked, checked_chain
 from lrd_client._run.options import Options
 from lrd_client._torch.optimizers import hookable
 
@@ -52,29 +50,27 @@ def attach(
         lrd.Refused: An argument is bad. The optimizer, and any hook it has, are as they were.
     """
     target = _steerable(optimizer) if manual else hookable(optimizer)
+    given = checked(
+        run=run,
+        steps_per_epoch=steps_per_epoch,
+        total_steps=total_steps,
+        start_step=start_step,
+        max_lr=max_lr,
+        signal_file=signal_file or None,
+        replay=replay,
+    )
     chain_file = plain(os.fspath(chain)) if isinstance(chain, str | os.PathLike) else None
-    if isinstance(chain, str | os.PathLike):
-        chain = load_chain(chain)
-    elif not (chain is None or isinstance(chain, Chain)):
-        raise Refused(
-            f"chain must be a Chain or the path of a schedule file, not {quoted(chain)}",
-            "Wrap links in Chain([...]). To keep a torch scheduler, pass no chain and step it as before.",
-        )
-    earlier = hook_of(target)
-    name = run if run is not None else (earlier._name if earlier else os.environ.get("LRD_RUN") or None)
-    signal_file = signal_file or (chain.signal_file if chain else None)
+    chain, earlier = checked_chain(chain), hook_of(target)
+    name = given["run"] or (earlier._name if earlier else os.environ.get("LRD_RUN") or None)
     options = Options(
         chain=chain,
         chain_file=chain_file,
-        name=None if name is None else run_name(name),
-        units=Units(
-            None if steps_per_epoch is None else count(steps_per_epoch, "steps_per_epoch"),
-            None if total_steps is None else count(total_steps, "total_steps"),
-        ),
-        start_step=None if start_step is None else count(start_step, "start_step", least=0),
-        max_lr=None if max_lr is None else _positive(max_lr),
-        signal_file=None if signal_file is None else _signal_path(signal_file),
-        replay=None if replay is None else read_export(Path(replay).expanduser()),
+        name=name and run_name(name),
+        units=Units(given["steps_per_epoch"], given["total_steps"]),
+        start_step=given["start_step"],
+        max_lr=given["max_lr"],
+        signal_file=given["signal_file"] or checked(signal_file=chain and chain.signal_file)["signal_file"],
+        replay=given["replay"],
         endpoint=_endpoint(),
     )
     return Hook(target, options, process_group, earlier, hooked=not manual)
@@ -84,19 +80,6 @@ def _steerable(optimizer: Any) -> Any:
     if not getattr(optimizer, "param_groups", None):
         raise Refused(f"a {type(optimizer).__name__} has no param_groups", "Pass the optimizer first.")
     return optimizer
-
-
-def _positive(max_lr: float) -> float:
-    if (limit := non_negative(max_lr, "max_lr")) == 0:
-        raise Refused("max_lr cannot be 0", "Give the highest rate that an override may set.")
-    return limit
-
-
-def _signal_path(given: str | os.PathLike[str]) -> str:
-    path = Path(given).expanduser().absolute()
-    if not str(path).isprintable() or path.is_dir():
-        raise Refused(f"{quoted(str(path))} cannot be a signal file", "Name a file; it need not exist yet.")
-    return str(path)
 
 
 def _endpoint() -> Endpoint | Refused:

@@ -1,19 +1,15 @@
 """What the framework callbacks share: holding `attach`'s arguments until there is an optimizer."""
 
 import os
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
 
 from lrd._errors import Refused, suggest
-from lrd._positions import count
-from lrd._records.export import read_export
 from lrd._text import quoted
 from lrd.chain import Chain, Plateau
-from lrd.config import load_chain
-from lrd.protocol import run_name
-from lrd_client._attach import _positive, _signal_path, attach
+from lrd_client._attach import attach
 from lrd_client._hook import Hook
+from lrd_client._run.arguments import CHECKS, checked, checked_chain
 from lrd_client._torch.optimizers import hookable
 
 
@@ -28,19 +24,11 @@ class Keywords(TypedDict, total=False):
     replay: str | os.PathLike[str] | None
 
 
-_CHECKS: dict[str, Callable[[Any], object]] = {
-    "run": run_name,
-    "steps_per_epoch": lambda value: count(value, "steps_per_epoch"),
-    "total_steps": lambda value: count(value, "total_steps"),
-    "start_step": lambda value: count(value, "start_step", least=0),
-    "max_lr": _positive,
-    "signal_file": _signal_path,
-    "process_group": lambda value: None,  # only `attach` can tell, once the ranks have met
-    "replay": lambda value: read_export(Path(value).expanduser()),
-}
-
-
 class BaseCallback:
+    """The training thread uses it. Users pickle it, so a new attribute needs a default on the class."""
+
+    _reported: tuple[str, ...] = ()
+
     def __init__(
         self,
         chain: Chain | str | os.PathLike[str] | None = None,
@@ -48,12 +36,10 @@ class BaseCallback:
         monitor: str | None = None,
         **keywords: Unpack[Keywords],
     ) -> None:
-        for name, value in keywords.items():
-            if name not in _CHECKS:
-                raise TypeError(f"unknown keyword {name!r}. {suggest(name, ['monitor', *_CHECKS])}")
-            if value is not None:
-                _CHECKS[name](value)
-        self._chain = _checked_chain(chain)
+        for name in keywords.keys() - CHECKS.keys():
+            raise TypeError(f"unknown keyword {name!r}. {suggest(name, ['monitor', *CHECKS])}")
+        checked(**keywords)
+        self._chain = checked_chain(chain)
         self._monitor = _checked_monitor(monitor, self._chain)
         self._keywords = {name: value for name, value in keywords.items() if value is not None}
         self._hook: Hook | None = None
@@ -77,7 +63,7 @@ class BaseCallback:
         known = {"start_step": start_step, "steps_per_epoch": steps_per_epoch, "total_steps": total_steps}
         defaults = {name: value for name, value in known.items() if getattr(self._chain, name, None) is None}
         keywords: dict[str, Any] = defaults | self._keywords
-        self._hook = attach(optimizer, self._chain, **keywords)
+        self._hook, self._reported = attach(optimizer, self._chain, **keywords), ()
         return self._hook
 
     # A wrong metric shows only after hours of training, so it is reported and the run goes on.
@@ -93,10 +79,11 @@ class BaseCallback:
         self._report(hook, "was not logged", remedy)
 
     def _report(self, hook: Hook, trouble: str, remedy: str) -> None:
-        start = f"monitor={quoted(self._monitor)} {trouble}, so the plateau link was not fed."
-        session = hook._stepper.session
-        if not any(problem.startswith(start) for problem in session.problems):
-            session.warn(f"{start} {remedy}")
+        if trouble not in self._reported:
+            self._reported = (*self._reported, trouble)
+            hook._session.warn(
+                f"monitor={quoted(self._monitor)} {trouble}, so the plateau link was not fed. {remedy}"
+            )
 
 
 def unsteerable(cause: str) -> Refused:
@@ -104,17 +91,6 @@ def unsteerable(cause: str) -> Refused:
         f"LrdCallback cannot steer this run: {cause}",
         "Use a torch optimizer. Or, in place of the callback, use attach(optimizer, manual=True) and call "
         "hook.before_step() and hook.after_step() around each update.",
-    )
-
-
-def _checked_chain(chain: object) -> Chain | None:
-    if isinstance(chain, str | os.PathLike):
-        return load_chain(chain)
-    if chain is None or isinstance(chain, Chain):
-        return chain
-    raise Refused(
-        f"chain must be a Chain or the path of a schedule file, not {quoted(chain)}",
-        "Wrap links in Chain([...]). To keep the framework's scheduler, pass no chain.",
     )
 
 

@@ -15,25 +15,23 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from lrd._errors import Refused
+from lrd._records import checkpoint
+from lrd._records.checkpoint import SavedState
 from lrd._text import quoted
+from lrd.chain import Chain
 from lrd.chain._door import Progress
-from lrd_client._daemon.connection import Farewell
+from lrd_client._daemon.reporter import Farewell
 from lrd_client._log import log
-from lrd_client._ranks.agreement import RankGroup
+from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.join import CatchUp
-from lrd_client._run import checkpoint, resume
-from lrd_client._run.checkpoint import SavedState
+from lrd_client._run import resume
 from lrd_client._run.options import Options
 from lrd_client._run.session import Session
 from lrd_client._saved_hook import SavedHook
 from lrd_client._step.stepper import Stepper
-from lrd_client._torch.optimizers import (
-    own_counter,
-    register_first_post_hook,
-    stepping_part,
-    uncompiled,
-    uncompiled_hook,
-)
+from lrd_client._torch.compiler import uncompiled, uncompiled_hook
+from lrd_client._torch.optimizers import own_counter, register_first_post_hook, stepping_part
+from lrd_client._torch.pickling import carry_through_pickle
 from lrd_client._torch.rates import checked_rates
 from lrd_client._torch.readback import Readback, is_capturing
 
@@ -45,14 +43,17 @@ def hook_of(optimizer: Any) -> "Hook | None":
 
 
 class Hook:
-    """Steers one optimizer. `attach` makes it. It closes itself at exit, or with its optimizer."""
+    """Steers one optimizer. `attach` makes it. It closes itself at exit, or with its optimizer.
+
+    Call it from the thread that trains.
+    """
 
     def __init__(
         self, optimizer: Any, options: Options, process_group: Any, earlier: "Hook | None", *, hooked: bool
     ) -> None:
         self._optimizer = weakref.ref(optimizer)
         self._key = id(optimizer)
-        self._options, self._team = options, RankGroup(process_group)
+        self._options, self._ranks = options, RankGroup(process_group, "hook")
         self._pid = os.getpid()
         self._hooked, self._closed = hooked, False
         self._losses = Readback[None]()
@@ -70,7 +71,7 @@ class Hook:
         )  # refuse before an earlier hook is closed
         if earlier is not None:
             earlier._let_go()
-        self._begin(optimizer, state, parent, earlier._stepper.session if earlier else None)
+        self._begin(optimizer, state, parent, earlier._session if earlier else None)
         if hooked:
             handles = [
                 stepped.register_step_pre_hook(uncompiled_hook(stepper.pre_hook)),
@@ -79,7 +80,7 @@ class Hook:
                 optimizer.register_load_state_dict_post_hook(self._on_load),
             ]
             self._undo = [handle.remove for handle in handles]
-            self._undo.append(checkpoint.carry_through_pickle(optimizer, self._stamp))
+            self._undo.append(carry_through_pickle(optimizer, self._stamp))
             optimizer.param_groups[0][checkpoint.KEY] = checkpoint.ATTACHED
         _open[self._key] = self
         self._undo.append(weakref.finalize(optimizer, self._close_unasked).detach)
@@ -99,10 +100,10 @@ class Hook:
     @property
     def lrs(self) -> list[float]:
         """Each group's rate in the last update. Before the first, its un-overridden rate."""
-        session, optimizer = self._stepper.session, self._optimizer()
-        if session.last[2] or optimizer is None:
-            return list(session.last[2])
-        baseline = session.steering.baseline
+        session, optimizer = self._session, self._optimizer()
+        if session.board.last[2] or optimizer is None:
+            return list(session.board.last[2])
+        baseline = session.baseline
         if baseline.chained:
             return baseline.spread(baseline.schedule.rate(self.step_count))
         return checked_rates(optimizer.param_groups)
@@ -111,15 +112,14 @@ class Hook:
         """Add a loss to the curve of `lrctl watch` and `plot`. It never waits for a GPU or keeps a graph."""
         if is_dynamo_compiling() or type(loss) is not Tensor or not loss.is_cpu or loss.ndim:
             self._record_any_loss(loss)
-        elif not (stepper := self._stepper).paused:
-            stepper.session.samples.stream.append(loss.item())
+        elif not self._stepper.paused:
+            self._board.samples.stream.append(loss.item())
 
     def record_metric(self, value: SupportsFloat) -> None:
         """Feed the chain's plateau link. A cut that follows applies from the next update."""
         metric = _scalar(value, "metric")
         if not self._stepper.paused:
-            self._stepper.session.record_metric(metric)
-            self._stepper.alert()
+            self._session.record_metric(metric)
 
     def before_step(self) -> None:
         """Set the rates for an update that runs no step hooks, such as a CUDA graph's `replay()`."""
@@ -178,11 +178,11 @@ class Hook:
 
     @property
     def join_process_group(self) -> Any:
-        return self._team.group or torch.distributed.group.WORLD
+        return self._ranks.process_group or torch.distributed.group.WORLD
 
     @uncompiled
     def _record_any_loss(self, loss: SupportsFloat) -> None:
-        stream = self._stepper.session.samples.stream
+        stream = self._session.board.samples.stream
         if self._stepper.paused:
             return
         if not isinstance(loss, Tensor) or (loss := _local(loss)).is_cpu or loss.numel() != 1:
@@ -195,14 +195,18 @@ class Hook:
 
     @property
     def _name(self) -> str:
-        return self._stepper.session.name
+        return self._session.name
+
+    @property
+    def _chain(self) -> Chain | None:
+        return self._options.chain
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
         """Stand aside: write no rate, count no step, and ignore saves and loads."""
         stepper = self._stepper
         was_paused, stepper.paused = stepper.paused, True
-        stepper.swap_out()
+        stepper.lift()
         stepper.alert()
         try:
             yield
@@ -213,22 +217,23 @@ class Hook:
             stepper.start_over()
 
     def _set_peak(self, lr: float) -> None:
-        session = self._stepper.session
-        session.rebase(float(lr), session.steering.baseline.ratios)
-        session.peak = 0.0
+        session = self._session
+        session.rebase(float(lr), session.baseline.ratios)
+        session.publish(peak=0.0)
         self._stepper.start_over()
 
     def _show_step_of(self, framework: str, read_step: Callable[[], int]) -> None:
         """Have `lrctl status` show a framework's own step. A background thread calls `read_step`."""
-        self._framework = self._stepper.session.framework = framework, read_step
+        self._framework = framework, read_step
+        self._session.publish(framework=self._framework)
 
     def _present(self) -> SavedState:
         optimizer = self._optimizer()
         if optimizer is None:
-            return self._stepper.session.state(None)
+            return self._session.state(None)
         self._stepper.count_groups(optimizer.param_groups)
         sharded = hasattr(optimizer, "consolidate_state_dict")  # each rank would count other parameters
-        return self._stepper.session.state(None if sharded else own_counter(optimizer))
+        return self._session.state(None if sharded else own_counter(optimizer))
 
     def _stamp(self, groups: list[dict[str, Any]]) -> None:
         """Put the state into copies of the optimizer's groups."""
@@ -249,7 +254,7 @@ class Hook:
             self._load(optimizer, resume.read_saved(text))
 
     def _load(self, optimizer: Any, saved: SavedState | None) -> None:
-        session = self._stepper.session
+        session = self._session
         present = session.state(None)
         state, parent = resume.resume(self._options, optimizer, present, saved, loaded=True)
         here = (present.lineage, present.step, present.head)
@@ -262,9 +267,9 @@ class Hook:
             self._begin(optimizer, state, parent, session)
 
     def _begin(self, optimizer: Any, state: SavedState, parent: str | None, earlier: Session | None) -> None:
-        session = Session(self._options, self._team, state, parent, self._stepper.alert)
-        session.framework = self._framework
-        session.follow_on(earlier)
+        session = Session(self._options, self._ranks, state, parent, self._stepper.alert, earlier)
+        session.publish(framework=self._framework)
+        self._session, self._board = session, session.board
         self._stepper.begin(session, optimizer.param_groups)
         for other in list(_open.values()):
             if other is not self and other._name == state.name and other._pid == self._pid:
@@ -284,7 +289,7 @@ class Hook:
         if not self._closed:
             self._let_go()
             if self._pid == os.getpid():
-                self._stepper.session.close(farewell)
+                self._session.close(farewell)
 
     def _let_go(self) -> None:
         self._closed = self._stepper.paused = True

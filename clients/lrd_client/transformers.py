@@ -6,10 +6,10 @@ from typing import Any, Unpack
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lrd._records import checkpoint
 from lrd.chain import Chain
 from lrd_client._callback import BaseCallback, Keywords, unsteerable
 from lrd_client._log import log
-from lrd_client._run import checkpoint
 
 try:
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments, optimization

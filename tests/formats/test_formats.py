@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from formats.record import RUN, SAVED_AT, STEPS
-from lrd._records import export
+from lrd._records import checkpoint, export
 from lrd.daemon.store import schema
-from lrd_client._run import checkpoint
 from support.daemon import lrctl
 from support.trainer import Trainer
 

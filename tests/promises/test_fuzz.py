@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lrd import Refused, protocol
+from lrd._records import checkpoint
 from lrd._text import decode
 from lrd.config import load_chain
 from lrd.daemon.core.signal_text import parse
-from lrd_client._run import checkpoint
 from support.trainer import Trainer
 
 seeded = settings(

@@ -68,7 +68,7 @@ class SteeredRun(RuleBasedStateMachine):
         self.patch = pytest.MonkeyPatch()
         self.patch.setattr(
             "lrd_client._run.session.DaemonConnection",
-            lambda s, _, deliver: WiredConnection(daemon, s, deliver),
+            lambda s, _, alert: WiredConnection(daemon, s, alert),
         )
         self.patch.setattr("lrd.daemon.signals.files.SETTLE_SECONDS", 0)
         self.run = Trainer(chain=CHAIN)

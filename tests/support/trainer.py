@@ -73,7 +73,7 @@ class Trainer:
 
 def receive(hook, action):
     """Do `action`, and wait until the hook has the news. The next update is the first to use it."""
-    link = hook._stepper.session.link
+    link = hook._session.connection
     before = link.snapshot
     result = action()
     until(lambda: link.snapshot is not before)

@@ -13,7 +13,7 @@ from lrd.daemon.trainers import Trainers
 
 class WiredDaemon:
     def __init__(self, folder):
-        self.folder, self.link, self.journal = folder, None, None
+        self.folder, self.connection, self.journal = folder, None, None
         self.restart()
 
     def restart(self):
@@ -23,16 +23,16 @@ class WiredDaemon:
         self.journal = Journal(self.folder / "journal.sqlite")
         self.journal._database.execute("PRAGMA synchronous = OFF")
         self.registry, files = Registry(self.journal, time.time()), SignalFiles(self.folder)
-        self.trainers = Trainers(self.registry, files, lambda peer, body: self.link.take(body))
+        self.trainers = Trainers(self.registry, files, lambda peer, body: self.connection.take(body))
         self.operators = Operators(self.registry, self.trainers, files, describe=None)
-        if self.link is not None:
-            self.link.connect()
+        if self.connection is not None:
+            self.connection.connect()
 
     def ask(self, **request):
         answers = []
         self.operators.handle(protocol.decode_request(protocol.encode(request)), None, answers.append)
         while not answers:
-            self.link.wake()
+            self.connection.wake()
             self.operators.settle()
         self.trainers.publish()
         return answers[0]
@@ -46,15 +46,15 @@ class WiredDaemon:
 class WiredConnection:
     """Stands in for `DaemonConnection`."""
 
-    def __init__(self, daemon, source, deliver):
+    def __init__(self, daemon, reporter, alert):
         self.snapshot = self.saved = self.absence = None
-        self.daemon, self.source, self.deliver = daemon, source, deliver
-        daemon.link = self
+        self.daemon, self.reporter, self.alert = daemon, reporter, alert
+        daemon.connection = self
         self.connect()
 
     def connect(self):
-        hello = protocol.decode_from_trainer(protocol.encode(self.source.hello()))
-        self.peer, self.sent, self.polls = Peer(False, (b"%d" % hello.serial,)), hello.head, 0
+        hello = protocol.decode_from_trainer(protocol.encode(self.reporter.hello(self.snapshot)))
+        self.peer, self.polls = Peer(False, (b"%d" % hello.serial,)), 0
         self.daemon.trainers.hello(self.peer, hello)
         self.daemon.registry.save()
         self.daemon.trainers.publish()
@@ -63,7 +63,7 @@ class WiredConnection:
         message = protocol.decode_to_trainer(body)
         if isinstance(message, protocol.Snapshot):
             self.snapshot = message
-            self.deliver(message)
+            self.alert()
         elif isinstance(message, protocol.Saved):
             self.saved = message.head
         elif isinstance(message, protocol.Poll):
@@ -71,10 +71,8 @@ class WiredConnection:
         return True
 
     def wake(self):
-        changes = self.source.changes_after(self.sent)
-        self.sent = changes[-1].id if changes else self.sent
-        report = protocol.Report(facts=self.source.facts(), changes=changes, answers=self.polls)
-        self.daemon.trainers.report(self.peer, report)
+        self.daemon.trainers.report(self.peer, self.reporter.report(self.polls))
+        self.reporter.sent()
         self.daemon.trainers.publish()
 
     def wait_for_answer(self, seconds):

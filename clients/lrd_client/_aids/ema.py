@@ -20,7 +20,8 @@ from torch.optim import Optimizer
 from lrd._errors import Refused
 from lrd._text import number, quoted
 from lrd_client._torch.backup import Backup, check_restorable, overwrite
-from lrd_client._torch.optimizers import hookable, is_fake_step, step_depth, stepping_part, uncompiled
+from lrd_client._torch.compiler import uncompiled
+from lrd_client._torch.optimizers import hookable, is_fake_step, step_depth, stepping_part
 
 _FORMAT = 1
 _WIDER = {torch.complex32: torch.complex64}

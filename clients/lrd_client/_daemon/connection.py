@@ -1,22 +1,19 @@
-"""The background thread that owns the socket to the daemon. The training thread only reads `snapshot`."""
+"""The background thread that owns the socket to the daemon."""
 
 import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, Protocol, TypeAlias
 
 import zmq
 
 from lrd import protocol
 from lrd._errors import LrdError, Refused, Unreachable
 from lrd._net.endpoint import ClientSocket, Endpoint
-from lrd.protocol import Change, Facts, Hello, Snapshot
-from lrd_client._daemon.samples import Samples, Update
+from lrd.protocol import Snapshot
+from lrd_client._daemon.reporter import Farewell, Reporter
 from lrd_client._log import log
-
-Farewell: TypeAlias = Literal["finished", "lost"] | None  # None: the run goes on over a new link
 
 _REPORT_SECONDS = 1.0
 _RETRY_SECONDS = 0.4
@@ -25,27 +22,19 @@ _REFUSED_SECONDS = 5.0
 _CLOSE_SECONDS = 0.15
 
 
-class Source(Protocol):
-    """What the thread reads. These calls must be safe while the training thread runs."""
-
-    samples: Samples
-    last: Update
-
-    def hello(self) -> Hello: ...
-    def facts(self) -> Facts: ...
-    def changes_after(self, change: str | None) -> tuple[Change, ...]: ...
-
-
 class DaemonConnection:
-    """One session's connection. It outlives any number of daemon restarts."""
+    """One session's connection, and the thread that runs it. It outlives any number of daemon restarts.
 
-    def __init__(self, source: Source, endpoint: Endpoint, deliver: Callable[[Snapshot], None]) -> None:
+    Three things go back to the training thread: `snapshot`, `saved`, and a call of `alert`.
+    """
+
+    def __init__(self, reporter: Reporter, endpoint: Endpoint, alert: Callable[[], None]) -> None:
         self.snapshot: Snapshot | None = None
         self.saved: str | None = None  # the last change that the journal holds
         self.absence: str | None = None  # why no daemon has answered
-        self._source = source
+        self._reporter = reporter
         self._endpoint = endpoint
-        self._deliver = deliver
+        self._alert = alert
         self._pid = os.getpid()
         self._settled = threading.Event()
         self._leaving = False
@@ -91,13 +80,15 @@ class DaemonConnection:
             except Exception as error:
                 pause = _REFUSED_SECONDS
                 cause = (
-                    str(error) if isinstance(error, LrdError) else f"the link to the daemon failed: {error!r}"
+                    str(error)
+                    if isinstance(error, LrdError)
+                    else f"the connection to the daemon failed: {error!r}"
                 )
                 if cause != self.absence and self._settled.is_set():
                     log.warning("%s. Training goes on.", cause.removesuffix("."))
                 self.absence = cause
             self._settled.set()
-            self._source.samples.collect(self._source.last)
+            self._reporter.gather()
             self._poll(None, pause)
         if context is not None:
             context.term()
@@ -109,10 +100,9 @@ class DaemonConnection:
             connection.check_key()
             if self._leaving or time.monotonic() - heard > _REFUSED_SECONDS:
                 return
-        hello = self._source.hello()
-        if not _send(socket, hello):
+        if not _send(socket, self._reporter.hello(self.snapshot)):
             return
-        sent, answers, report_at = hello.head, 0, heard + _REPORT_SECONDS
+        answers, report_at = 0, heard + _REPORT_SECONDS
         while time.monotonic() - heard < _SILENCE_SECONDS:
             due = self._poll(socket, report_at - time.monotonic())
             while socket.poll(0):
@@ -125,24 +115,16 @@ class DaemonConnection:
             leaving = self._leaving
             if due or leaving or time.monotonic() >= report_at:
                 connection.check_key()
-                changes = self._source.changes_after(sent)
-                points = tuple(self._source.samples.collect(self._source.last))
-                report = protocol.Report(
-                    facts=self._source.facts(),
-                    changes=changes,
-                    points=points,
-                    answers=answers,
-                    leaving=self._farewell if leaving else None,
-                )
+                report = self._reporter.report(answers, self._farewell if leaving else None)
                 if not _send(socket, report) or leaving:
                     return
-                self._source.samples.sent()
-                sent, report_at = changes[-1].id if changes else sent, time.monotonic() + _REPORT_SECONDS
+                self._reporter.sent()
+                report_at = time.monotonic() + _REPORT_SECONDS
 
     def _take(self, message: protocol.ToTrainer) -> None:
         if isinstance(message, Snapshot):
             self.snapshot, self.absence = message, None
-            self._deliver(message)
+            self._alert()
             self._settled.set()
         elif isinstance(message, protocol.Saved):
             self.saved = message.head or self.saved

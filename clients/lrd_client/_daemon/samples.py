@@ -13,8 +13,11 @@ _POINTS_PER_RUN = 512
 
 
 class Samples:
-    """`stream` holds losses, and the update that ends each stretch. Keeping an object for every update
-    would feed the garbage collector, whose full passes stop a process for a tenth of a second."""
+    """The training thread appends to `stream`. The background thread calls `collect` and `sent`.
+
+    The stream holds bare losses, and only the update that ends each stretch. Keeping an object for every
+    update would feed the garbage collector, whose full passes stop a process for a tenth of a second.
+    """
 
     def __init__(self, kept: bool = True) -> None:
         self.stream: deque[float | Update] = deque(maxlen=2**18 * kept)

@@ -4,35 +4,29 @@ They talk through torch.distributed's store. A collective would not do: a rank t
 whether its peers wait in that collective or in the gradient all-reduce, and the wrong one aborts the process.
 """
 
-import os
+import time
 from contextlib import suppress
-from typing import Literal
 
-import torch.distributed as dist
-
-from lrd._errors import LrdError, Refused
-from lrd._text import plain, quoted
+from lrd._errors import LrdError
+from lrd._text import plain
+from lrd_client._ranks.group import RankGroup
 
 _FAILED = "failed: "
+_MEETING_SECONDS = 1800  # torch's own patience with a collective
 
 
 class Ranks:
-    """A context in which an exception on one rank is raised on the others, at their next exchange."""
+    """A context in which an exception on one rank is raised on the others, at their next exchange.
 
-    def __init__(self, group: "dist.ProcessGroup | Literal[False] | None") -> None:
-        self.rank, self._size, self._round = 0, 1, 0
-        if group is False or (group is None and not (dist.is_available() and dist.is_initialized())):
-            return
-        group = dist.group.WORLD if group is None else group
-        if not isinstance(group, dist.ProcessGroup):
-            raise Refused(
-                f"process_group cannot be {quoted(group)}",
-                "Pass a group that this process belongs to, or False for this process alone.",
-            )
-        self.rank, self._size = group.rank(), group.size()
-        self._store = dist.distributed_c10d._get_process_group_store(group)
-        prefix = f"lrd/finder/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self._prefix = f"{prefix}/{self._store.add(f'{prefix}/sweeps/{self.rank}', 1)}"
+    Making one waits until every rank has. The training thread uses it.
+    """
+
+    def __init__(self, process_group: object) -> None:
+        group = RankGroup(process_group, "finder")
+        self.rank, self._size, self._round = group.rank, group.size, 0
+        if self._size > 1:
+            _meet(group)
+        self._store = group.store
 
     def __enter__(self) -> "Ranks":
         return self
@@ -64,4 +58,16 @@ class Ranks:
         self._round += 1
 
     def _key(self, round_number: int, rank: int) -> str:
-        return f"{self._prefix}/{round_number}/{rank}"
+        return f"{round_number}/{rank}"
+
+
+def _meet(group: RankGroup) -> None:
+    """A rank may find a free seat under a dead rank 0's token. Only a live rank 0 says that all are here."""
+    if group.rank == 0:
+        group.store.wait([f"seat/{rank}" for rank in range(1, group.size)])
+        group.store.set("all here", "1")
+    give_up = time.monotonic() + _MEETING_SECONDS
+    while not (group.take_seat() and group.store.check(["all here"])):
+        if time.monotonic() > give_up:
+            raise LrdError("the other ranks did not start the sweep", "Call find_lr on every rank.")
+        time.sleep(0.01)

@@ -24,6 +24,8 @@ from lrd_client._torch.rates import Groups, checked_rates
 
 @dataclass(frozen=True)
 class Options:
+    """It lasts as long as the hook, through any number of loads."""
+
     chain: Chain | None
     chain_file: str | None
     name: str | None  # from run= or LRD_RUN

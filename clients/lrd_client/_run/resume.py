@@ -1,21 +1,26 @@
 """Where a session begins: afresh, from a checkpoint, or as a fork of one."""
 
 import math
+import os
 from typing import Any
 
 from msgspec.structs import replace
 
 from lrd._errors import Refused
+from lrd._records import checkpoint
+from lrd._records.checkpoint import SavedState
 from lrd._steering.stack import ratios_of
 from lrd._text import rate_text
 from lrd.chain._door import Counters
 from lrd.protocol import without_suffix
 from lrd_client._log import log
-from lrd_client._run import checkpoint
-from lrd_client._run.checkpoint import SavedState, new_lineage
 from lrd_client._run.options import Options, script_name
 from lrd_client._torch.optimizers import own_counter
 from lrd_client._torch.rates import FOREIGN_WRITER, checked_rates
+
+
+def new_lineage() -> str:
+    return os.urandom(8).hex()  # not from `random`, whose state belongs to the run
 
 
 def fresh(options: Options, optimizer: Any) -> SavedState:

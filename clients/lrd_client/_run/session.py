@@ -1,278 +1,219 @@
-"""A run from its start, or from a load, until the next load: its state, and every step that is not routine.
+"""A run from its start, or from a load, until the next load."""
 
-The training thread calls `prepare` before such an update and `finish` after it. It publishes what the
-background thread may read as immutable values: `ledger`, `plan` and `last`.
-"""
-
-import itertools
-import math
 import os
 import time
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from lrd._errors import Refused
-from lrd._net.process import this_process
+from lrd._records.checkpoint import VERSION, SavedState, finite
 from lrd._steering.held import HeldOverrides
-from lrd._steering.plan import Plan
+from lrd._steering.plan import Baseline, Plan
 from lrd.chain._door import Progress
-from lrd.protocol import Change, Facts, Hello, Override, Snapshot
-from lrd_client._daemon.connection import DaemonConnection, Farewell
-from lrd_client._daemon.samples import Samples, Update
+from lrd.protocol import Change, Snapshot
+from lrd_client._daemon.board import Board, Committed, Origin, Standing, Stopwatch
+from lrd_client._daemon.connection import DaemonConnection
+from lrd_client._daemon.reporter import Farewell, Reporter
+from lrd_client._daemon.samples import Samples
 from lrd_client._log import log
-from lrd_client._ranks.agreement import Agreement, Proposal, RankGroup
+from lrd_client._ranks.agreement import Agreement
+from lrd_client._ranks.group import RankGroup
 from lrd_client._run import announce
-from lrd_client._run.checkpoint import VERSION, SavedState, new_lineage
+from lrd_client._run.deciders import Alone, Decider, Decision, Together
 from lrd_client._run.options import Options
+from lrd_client._run.replay import Replay
+from lrd_client._run.resume import new_lineage
 
 _FIRST_ANSWER_SECONDS = 2.0
 _MAX_UNSENT = 1000
-_hellos = itertools.count(1)
-
-
-@dataclass(frozen=True, slots=True)
-class Committed:
-    """The overrides as of the last update made."""
-
-    held: tuple[Override, ...]
-    lines: dict[str, str]
-    head: str | None
-    unsent: tuple[Change, ...]
-    revision: int = 0
 
 
 class Session:
+    """Holds a run's overrides, and decides what its rates are. Only the training thread uses it.
+
+    A routine update never gets here. Before any other, the stepper calls `poll` for news and `plan` for the
+    rates, and after it `commit`. What the background thread may know goes on the `board`.
+    """
+
     def __init__(
         self,
         options: Options,
-        team: RankGroup,
+        ranks: RankGroup,
         state: SavedState,
         forked_from: str | None,
-        interrupt: Callable[[], None],
+        alert: Callable[[], None],
+        earlier: "Session | None",
     ) -> None:
-        self.name, self.lineage = state.name, state.lineage
+        """`alert` makes the next update call `poll`. The background thread calls it when there is news."""
+        self.name = state.name
         self.shown_name = state.name  # with the daemon's suffix, if it got one
-        self.peak, self.counters = state.peak, state.plateau
-        self.progress = Progress(state.elapsed, state.cut)
-        baseline = options.baseline(state.base, list(state.ratios), self.progress)
-        self.steering = HeldOverrides(baseline, state.step, state.overrides, state.head)
-        self.plan = self.steering.plan
-        self.ledger = Committed(state.overrides, state.lines, state.head, state.unsent)
-        self.last: Update = (state.step - 1, list(state.scheduled), list(state.lrs))
-        self.samples = Samples()
-        self.group_names: tuple[str | None, ...] = (None,) * len(state.ratios)
-        self.framework: tuple[str, Callable[[], int]] | None = None
-        self.problems: tuple[str, ...] = ()
+        self.counters = state.plateau
         self.started = False
-        self.earlier: Session | None = None  # it stays connected, and so steerable, until this one starts
-        self.link: DaemonConnection | None = None
-        self._options, self._team, self._interrupt = options, team, interrupt
-        self._first, self._forked_from = state, forked_from
-        self._token = os.urandom(8).hex()
-        self._agreement: Agreement | None = None
-        self._sync_at = state.step
-        self._offered: Snapshot | None = None  # the last one taken from the link
+        self.connection: DaemonConnection | None = None
+        self._options, self._ranks, self._alert, self._first = options, ranks, alert, state
+        # An earlier session stays connected, and so steerable, until this one starts.
+        self._earlier: Session | None = earlier if earlier is None or earlier.started else earlier._earlier
+        self._progress = Progress(state.elapsed, state.cut)
+        baseline = options.baseline(state.base, list(state.ratios), self._progress)
+        self._overrides = HeldOverrides(baseline, state.step, state.overrides, state.head)
         self._lines = state.lines
-        self._began: float | None = None
-        self._pace = (state.step, time.monotonic(), 0.0)
-        self._replay = deque(options.replay.changes if options.replay else ())
+        self._replay = Replay(options.replay)
+        self._decider: Decider = Alone(self._look)
+        resumed = state.lineage is not None or state.step > 0
+        standing = Standing(
+            origin=Origin(state.name, state.step, resumed, forked_from, options.signal_file),
+            lineage=state.lineage,
+            token=os.urandom(8).hex(),
+            committed=Committed(state.overrides, state.lines, state.head, state.unsent),
+            plan=self._overrides.plan,
+            peak=state.peak,
+            stopwatch=Stopwatch(state.elapsed),
+        )
+        self.board = Board(standing, (state.step - 1, list(state.scheduled), list(state.lrs)))
+
+    @property
+    def standing(self) -> Standing:
+        return self.board.standing
+
+    @property
+    def baseline(self) -> Baseline:
+        return self._overrides.baseline
+
+    @property
+    def has_overrides(self) -> bool:
+        return bool(self._overrides.held)
 
     @property
     def leads(self) -> bool:
-        return self._team.rank == 0
-
-    @property
-    def _latest(self) -> Snapshot | None:
-        return self.link.snapshot if self.link else None
-
-    @property
-    def elapsed(self) -> float:
-        return self._first.elapsed + (0.0 if self._began is None else time.monotonic() - self._began)
+        return self._ranks.rank == 0
 
     @property
     def next_poll(self) -> float:
         """The next step at which `poll` must run, even if no news comes."""
-        if self._agreement is not None:
-            return self._sync_at
-        if self.steering.timed:
+        if self._overrides.timed and isinstance(self._decider, Alone):
             return 0
-        return self._replay[0].step if self._replay else math.inf
+        return min(self._decider.next_poll, self._replay.next_step)
 
-    def start(self, own: list[float]) -> None:
+    def publish(self, **changes: Any) -> None:
+        """Change some fields of what the background thread sees."""
+        self.board.standing = replace(self.board.standing, **changes)
+
+    def start(self, beneath: list[float]) -> None:
         """At the first update, when it is known whether this is a fresh start or a resume."""
-        self.lineage = self.lineage or new_lineage()
-        self.last = (self.last[0], own, self.last[2])
-        patient = True
-        if (earlier := self.earlier) is not None:
-            patient = earlier._latest is not None  # a silent daemon must not hold up every load
-            earlier.close(None if earlier.lineage == self.lineage else "finished")
-            if earlier._agreement is not None:
-                earlier._agreement.leave()
-            self.earlier = None
-        self._agreement = self._team.agreement(self._first.step)
-        self.started = True
-        if self._agreement is not None:
-            self._agreement.await_start()
+        step, _, rates = self.board.last
+        self.board.last = step, beneath, rates
+        self.publish(lineage=self.standing.lineage or new_lineage())
+        patient = self._take_over()
+        self.started, together = True, None
+        if self._ranks.are_several():
+            agreement = Agreement(self._ranks, self._first.step)
+            agreement.await_start()
+            self._decider = together = Together(self._look, agreement, self._first.step)
+            self.publish(ranks=self._ranks.size, missing_ranks=together.missing_ranks)
         if self.leads:
             absence = self._connect(_FIRST_ANSWER_SECONDS * patient)
-            announce.start(self.name, self._first.step, self._latest, absence, self._options)
-            announce.missing(self.name, self._first.step, self._team.missing)
-        for sentence in self.steering.baseline.schedule.buried():
+            announce.start(self.name, self._first.step, self._snapshot, absence, self._options)
+            announce.missing(self.name, self._first.step, self._decider.missing_ranks)
+        for sentence in self.baseline.schedule.buried():
             self.warn(sentence)
-        if self.link is None:
-            self.samples = Samples(kept=False)
-        if self._agreement is not None and self.leads:
-            self._propose(self._agreement, always=True)
-        self._began = time.monotonic()
-        self._pace = (self._first.step, self._began, 0.0)
+        if self.connection is None:
+            self.board.samples = Samples(kept=False)
+        if together is not None:
+            together.open(replace(self._look(), cut=self._progress.cut))
+        self.publish(stopwatch=Stopwatch(self._first.elapsed, time.monotonic()))
 
     def poll(self, step: int) -> bool:
-        """Take in news, rank 0's word, the clock and plateau cuts. True if the stack may change."""
-        news, cut = self._replay_until(step), self.progress.cut
-        if self._agreement is not None and self._team.disbanded:
-            self._agreement = None
-        if (agreement := self._agreement) is None:
-            snapshot = self._latest
-            if snapshot is not None and snapshot is not self._offered:
-                self._offered, news = snapshot, self._adopt(snapshot, step)
-            self._move_on(step, self.elapsed, self.counters.cut)
-        else:
-            if agreement.may_propose:
-                self._propose(agreement)
-            if step >= self._sync_at:
-                proposal = agreement.sync()
-                self._sync_at = step + agreement.window
-                if proposal is not None:
-                    self.lineage, self._token = proposal.lineage, proposal.session
-                    self._move_on(step, proposal.elapsed, proposal.cut)
-                    news = (proposal.snapshot is not None and self._adopt(proposal.snapshot, step)) or news
-                if agreement.may_propose:
-                    self._propose(agreement)
-        return news or cut != self.progress.cut
+        """Take in the news that holds from `step` on. True if the rates need a new plan."""
+        cut = self._progress.cut
+        changed = self._replay.catch_up(step, self._overrides)
+        if (decision := self._decider.poll(step)) is not None:
+            changed = self._obey(decision, step) or changed
+        if self._decider.missing_ranks != self.standing.missing_ranks:
+            self.publish(missing_ranks=self._decider.missing_ranks)
+        return changed or cut != self._progress.cut
 
-    def advance(self, step: int, own: list[float]) -> Plan:
-        return self.steering.advance(step, own, None if self._options.replay else self.peak)
+    def plan(self, step: int, beneath: list[float]) -> Plan:
+        return self._overrides.advance(step, beneath, None if self._options.replay else self.standing.peak)
 
-    def finish(self, previous: list[float]) -> None:
-        """After an update that `advance` planned: put what changed on record, and tell the daemon."""
-        step, beneath, rates = self.last
-        self.plan = plan = self.steering.plan
-        before = self.steering.committed
-        if (change := self.steering.commit(step, self._token)) is None:
+    def commit(self, previous: list[float]) -> None:
+        """After an update with a new plan: put what changed on record, and tell the daemon."""
+        (step, beneath, rates), overrides = self.board.last, self._overrides
+        plan, before = overrides.plan, overrides.committed
+        if (change := overrides.commit(step, self.standing.token)) is None:
+            self.publish(plan=plan)
             return
         clamped = plan.steers and rates != plan.rates(step, beneath, clamp=False)
-        change = msgspec.structs.replace(
+        change = replace(
             change, lrs=tuple(rates), previous_lrs=tuple(previous), clamped=clamped, time=time.time()
         )
         unsent = (*self._unsent(), change)[-_MAX_UNSENT:] if self.leads and not self._options.replay else ()
-        held = tuple(self.steering.committed.values())
-        self.ledger = Committed(held, self._lines, change.id, unsent, change.revision)
-        if self.link is not None:
-            self.link.wake()
+        held = tuple(overrides.committed.values())
+        self.publish(plan=plan, committed=Committed(held, self._lines, change.id, unsent, change.revision))
+        if self.connection is not None:
+            self.connection.wake()
         if self.leads:
-            announce.change(self.shown_name, change, before | self.steering.committed)
+            announce.change(self.shown_name, change, before | overrides.committed)
 
     def rebase(self, base: float, ratios: list[float]) -> None:
-        self.steering.baseline = self._options.baseline(base, ratios, self.progress)
+        self._overrides.baseline = self._options.baseline(base, ratios, self._progress)
 
     def record_metric(self, value: float) -> None:
-        self.counters = self.steering.baseline.schedule.observe(self.counters, value, self.last[0] + 1)
+        self.counters = self.baseline.schedule.observe(self.counters, value, self.board.last[0] + 1)
+        self._alert()
 
     def warn(self, problem: str) -> None:
-        if problem not in self.problems:
-            self.problems = (*self.problems, problem)
+        """Print it once, and have `lrctl status` show it."""
+        if problem not in self.standing.problems:
+            self.publish(problems=(*self.standing.problems, problem))
             if self.leads:
                 log.warning("%s: %s", self.shown_name, problem)
 
     def state(self, counter: int | None) -> SavedState:
-        baseline, ledger, (step, scheduled, rates) = self.steering.baseline, self.ledger, self.last
+        """What a checkpoint holds. `counter` is the optimizer's own count of its updates."""
+        standing, (step, beneath, rates) = self.standing, self.board.last
         return SavedState(
             version=VERSION,
             step=step + 1,
             name=self.name,
-            lineage=self.lineage,
+            lineage=standing.lineage,
             counter=counter,
-            base=baseline.schedule.lr,
-            ratios=tuple(baseline.ratios),
-            peak=self.peak,
+            base=self.baseline.schedule.lr,
+            ratios=tuple(self.baseline.ratios),
+            peak=standing.peak,
             chain=self._first.chain,
             chain_lr=self._first.chain_lr,
-            scheduled=_finite(scheduled),
-            lrs=_finite(rates),
-            elapsed=self.elapsed,
-            cut=self.progress.cut,
+            scheduled=finite(beneath),
+            lrs=finite(rates),
+            elapsed=standing.stopwatch.read(),
+            cut=self._progress.cut,
             plateau=self.counters,
-            overrides=ledger.held,
-            lines=ledger.lines,
-            head=ledger.head,
+            overrides=standing.committed.held,
+            lines=standing.committed.lines,
+            head=standing.committed.head,
             unsent=self._unsent(),
         )
 
-    def follow_on(self, earlier: "Session | None") -> None:
-        self.earlier = earlier if earlier is None or earlier.started else earlier.earlier
+    def close(self, farewell: Farewell) -> None:
+        if self._earlier is not None:
+            self._earlier.close(farewell)
+        if self.connection is not None:
+            self.connection.close(farewell)
 
-    def close(self, state: Farewell) -> None:
-        if self.earlier is not None:
-            self.earlier.close(state)
-        if self.link is not None:
-            self.link.close(state)
+    @property
+    def _snapshot(self) -> Snapshot | None:
+        return self.connection.snapshot if self.connection else None
 
-    # What the background thread calls.
-
-    def hello(self) -> Hello:
-        ledger, welcome = self.ledger, self._latest
-        return Hello(
-            name=self.name,
-            lineage=welcome.lineage if welcome else self.lineage or "",
-            session=self._token,
-            serial=next(_hellos),
-            process=this_process(),
-            first_step=self._first.step,
-            resumed=self._first.lineage is not None or self._first.step > 0,
-            forked_from=self._forked_from,
-            signal_file=self._options.signal_file,
-            revision=ledger.revision,
-            held=ledger.held,
-            lines=ledger.lines,
-            head=ledger.head,
-            changes=ledger.unsent,
-            facts=self.facts(),
-        )
-
-    def changes_after(self, change: str | None) -> tuple[Change, ...]:
-        return _after(self.ledger.unsent, change)
-
-    def facts(self) -> Facts:
-        plan, (step, scheduled, rates), names = self.plan, self.last, self.group_names
-        baseline, clock = plan.baseline, time.monotonic()
-        if len(scheduled) != len(baseline.ratios):  # a group was just added
-            scheduled = baseline.spread(baseline.schedule.lr)
-        paced_step, paced_at, pace = self._pace
-        if step >= paced_step and self._began is not None:
-            self._pace = step + 1, clock, (pace := (clock - paced_at) / (step + 1 - paced_step))
-        return Facts(
-            step=step + 1,
-            lrs=_finite(rates),
-            scheduled=_finite(scheduled),
-            ratios=tuple(baseline.ratios),
-            groups=(*names, *[None] * len(baseline.ratios))[: len(baseline.ratios)],
-            links=plan.explain(max(step, plan.first_step), list(_finite(scheduled))),
-            base=baseline.schedule.lr if baseline.chained else self.peak,
-            peak=self.peak,
-            max_lr=baseline.max_lr,
-            elapsed=self.elapsed,
-            steps_per_epoch=baseline.schedule.units.steps_per_epoch,
-            total_steps=baseline.schedule.units.total_steps,
-            step_seconds=pace,
-            ranks=self._team.size,
-            missing_ranks=self._team.missing,
-            framework=self.framework and self.framework[0],
-            framework_step=self.framework and self.framework[1](),
-            problems=self.problems,
-        )
+    def _take_over(self) -> bool:
+        """End the earlier session. False if its daemon was silent, which must not hold up every load."""
+        earlier, self._earlier = self._earlier, None
+        if earlier is None:
+            return True
+        answered = earlier._snapshot is not None
+        earlier.close(None if earlier.standing.lineage == self.standing.lineage else "finished")
+        earlier._decider.leave()
+        return answered
 
     def _connect(self, patience: float) -> str | None:
         """Wait briefly for a daemon that runs. Returns why none answered."""
@@ -281,61 +222,39 @@ class Session:
         if isinstance(endpoint := self._options.endpoint, Refused):
             return str(endpoint)
         try:
-            self.link = DaemonConnection(self, endpoint, lambda snapshot: self._interrupt())
+            self.connection = connection = DaemonConnection(Reporter(self.board), endpoint, self._alert)
         except (OSError, RuntimeError) as error:
-            return f"the link to the daemon cannot start ({error})"
-        self.link.wait_for_answer(patience)
-        return None if self.link.snapshot else self.link.absence or "the daemon has not answered yet"
+            return f"the connection to the daemon cannot start ({error})"
+        connection.wait_for_answer(patience)
+        return None if connection.snapshot else connection.absence or "the daemon has not answered yet"
 
-    def _propose(self, agreement: Agreement, *, always: bool = False) -> None:
-        missing = self._team.missing
-        self._team.call_roll()
-        always = always or missing != self._team.missing  # a late rank has yet to learn the lineage
-        snapshot = self._latest
-        elapsed, cut, window = self.elapsed, self.counters.cut, agreement.fitting_window
-        if snapshot is self._offered:
-            snapshot = None
-        if self._team.missing:  # a rank that never hears of a change must not be left behind
-            snapshot, elapsed, cut, window = None, self.progress.elapsed, self.progress.cut, agreement.window
-        timed = self.steering.timed and not self._team.missing
-        cuts = cut < self.progress.cut and not self._replaying(self.last[0] + 1)
-        if always or snapshot or timed or cuts or window != agreement.window:
-            self._offered = snapshot or self._offered
-            agreement.propose(Proposal(self.lineage or "", self._token, window, elapsed, cut, snapshot))
+    def _look(self) -> Decision:
+        standing, replaying = self.standing, self._replay.covers(self.board.last[0] + 1)
+        return Decision(
+            lineage=standing.lineage or "",
+            token=standing.token,
+            elapsed=standing.stopwatch.read(),
+            timed=self._overrides.timed,
+            cut=self._progress.cut if replaying else self.counters.cut,
+            snapshot=self._snapshot,
+        )
 
-    def _adopt(self, snapshot: Snapshot, step: int) -> bool:
-        self.lineage, self.shown_name, self._lines = snapshot.lineage, snapshot.name, snapshot.lines
-        if self.leads:
-            for warning in snapshot.warnings:
-                log.warning("%s", warning)
-        self.steering.adopt(snapshot.overrides, snapshot.revision, step)
+    def _obey(self, decision: Decision, step: int) -> bool:
+        """True if it brings a new list of overrides."""
+        snapshot, standing = decision.snapshot, self.standing
+        lineage = snapshot.lineage if snapshot else decision.lineage
+        if (lineage, decision.token) != (standing.lineage, standing.token):
+            self.publish(lineage=lineage, token=decision.token)
+        self._progress.elapsed = decision.elapsed
+        if not self._replay.covers(step):
+            self._progress.cut = min(self._progress.cut, decision.cut)
+        if snapshot is None:
+            return False
+        self.shown_name, self._lines = snapshot.name, snapshot.lines
+        for warning in snapshot.warnings if self.leads else ():
+            log.warning("%s", warning)
+        self._overrides.adopt(snapshot.overrides, snapshot.revision, step)
         return True
 
-    def _move_on(self, step: int, elapsed: float, cut: float) -> None:
-        self.progress.elapsed = elapsed
-        if not self._replaying(step):
-            self.progress.cut = min(self.progress.cut, cut)
-
-    def _replaying(self, step: int) -> bool:
-        return self._options.replay is not None and step < self._options.replay.steps
-
-    def _replay_until(self, step: int) -> bool:
-        due = bool(self._replay) and self._replay[0].step <= step
-        while self._replay and self._replay[0].step <= step:
-            change = self._replay.popleft()
-            self.steering.replay(change.put, change.drop)
-            if change.cut is not None:
-                self.progress.cut = change.cut
-        return due
-
     def _unsent(self) -> tuple[Change, ...]:
-        return _after(self.ledger.unsent, self.link.saved if self.link else None)
-
-
-def _after(changes: tuple[Change, ...], last: str | None) -> tuple[Change, ...]:
-    return changes[next((index + 1 for index, change in enumerate(changes) if change.id == last), 0) :]
-
-
-def _finite(rates: list[float]) -> tuple[float, ...]:
-    """JSON has no NaN, and a user's scheduler may produce one."""
-    return tuple(rate if math.isfinite(rate) else 0.0 for rate in rates)
+        return self.standing.committed.after(self.connection.saved if self.connection else None)

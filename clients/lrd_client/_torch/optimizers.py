@@ -3,43 +3,20 @@
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lrd._errors import Refused
+from lrd_client._torch.compiler import uncompiled as uncompiled
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_StepHook = Callable[[Any, Any, Any], Any]
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 _MAX_WRAPPERS = 8
 _MANUAL = (
     "attach(optimizer, manual=True), and call hook.before_step() and hook.after_step() around each update."
 )
-
-
-def uncompiled(function: _Function) -> _Function:
-    """Keep `torch.compile` from tracing `function`, as it would trace any step hook."""
-    return cast(_Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
-
-
-def uncompiled_hook(hook: _StepHook) -> _StepHook:
-    """`uncompiled`, but its wrapper, which costs more than a routine update, runs only under a compiler."""
-    wrapped = uncompiled(hook)
-    try:
-        from torch._C._dynamo.eval_frame import get_eval_frame_callback
-        from torch._dynamo.decorators import skip
-    except ImportError:
-        return wrapped
-
-    def choose(optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if get_eval_frame_callback() is None:  # the very state that the wrapper would bring about
-            return hook(optimizer, args, kwargs)
-        return wrapped(optimizer, args, kwargs)
-
-    return skip(choose)
 
 
 def hookable(optimizer: Any) -> Optimizer:

@@ -21,11 +21,11 @@ class Fill(NamedTuple):
     """An override that was written into the user's tensor."""
 
     group: int
-    own: float
+    beneath: float
     version: int
 
 
-Swap: TypeAlias = list[tuple[dict[str, Any], Any, Any, Fill | None]]  # group, the user's rate, ours
+Swapped: TypeAlias = list[tuple[dict[str, Any], Any, Any, Fill | None]]  # group, the user's rate, ours
 
 
 def checked_rates(groups: Groups, key: str = "lr") -> list[float]:
@@ -49,7 +49,10 @@ def give_own_tensors(groups: Groups) -> None:
 
 
 class TensorRates:
-    """The careful path. It knows a tensor's value from its version counter, so it seldom asks a GPU."""
+    """Reads and writes rates that may be tensors. Only the training thread uses it.
+
+    Asking a GPU for a value stalls it. So this remembers each value with the tensor's version counter.
+    """
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Tensor, int, float]] = {}
@@ -83,29 +86,29 @@ class TensorRates:
                 self._fill(index, group["lr"], rate)
         return foreign
 
-    def swap_in(self, groups: Groups, own: Sequence[float], rates: Sequence[float]) -> Swap:
-        swap: Swap = []
+    def swap_in(self, groups: Groups, beneath: Sequence[float], rates: Sequence[float]) -> Swapped:
+        swap: Swapped = []
         filled: dict[int, float] = {}
         for index, (group, rate) in enumerate(zip(groups, rates, strict=True)):
-            theirs = group["lr"]
-            if not isinstance(theirs, Tensor):
+            users = group["lr"]
+            if not isinstance(users, Tensor):
                 group["lr"] = rate
-                swap.append((group, theirs, rate, None))
-            elif id(theirs) not in filled:
-                filled[id(theirs)] = rate
-                self._fill(index, theirs, rate)
-                swap.append((group, theirs, theirs, Fill(index, own[index], theirs._version)))
-            elif filled[id(theirs)] != rate:
+                swap.append((group, users, rate, None))
+            elif id(users) not in filled:
+                filled[id(users)] = rate
+                self._fill(index, users, rate)
+                swap.append((group, users, users, Fill(index, beneath[index], users._version)))
+            elif filled[id(users)] != rate:
                 # The user may fill the shared tensor by hand, so it is only set aside for this update.
                 if index not in self._spares:
-                    self._spares[index] = theirs.clone()
+                    self._spares[index] = users.clone()
                 group["lr"] = spare = self._spares[index].fill_(rate)
-                swap.append((group, theirs, spare, None))
+                swap.append((group, users, spare, None))
         return swap
 
     def undo(self, tensor: Tensor, fill: Fill) -> None:
         if tensor._version == fill.version:  # else the user has written a rate since
-            self._fill(fill.group, tensor, fill.own)
+            self._fill(fill.group, tensor, fill.beneath)
 
     def forget(self) -> None:
         self._known, self._spares, self._readback = {}, {}, Readback[int]()

@@ -47,7 +47,7 @@ def send(verb, *arguments, **options):
     """An action that ends when the hook has the change, so that the next update is the first to use it."""
 
     def action(hook):
-        link = hook._stepper.session.link
+        link = hook._session.connection
         before = {override.id for override in until(lambda: link.snapshot).overrides}
         verb(*arguments, wait=False, run=hook._name, **options)
         until(lambda: {override.id for override in link.snapshot.overrides} != before)

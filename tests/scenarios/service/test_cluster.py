@@ -18,6 +18,7 @@ from lrd import Control, Refused, Unreachable
 from lrd._net.endpoint import ClientSocket, Endpoint, host_and_port
 from lrd._net.keys import Keyring, read_key
 from lrd.protocol import encode
+from lrd_client._daemon.reporter import Reporter
 from support.daemon import lrctl
 from support.service import contents, free_address, lrd, new_key
 from support.trainer import Trainer
@@ -61,7 +62,7 @@ def remote_trainer(remote):
 
 
 def link_of(trainer):
-    return trainer.hook._stepper.session.link
+    return trainer.hook._session.connection
 
 
 def ask_remotely(address, key, request):
@@ -187,7 +188,7 @@ def test_a_remote_client_names_no_path_for_the_daemon(
     assert trainer.update() == 0.1
     trainer.receive(lambda: ask_remotely(address, key, {"op": "clear", "wait": False}))
 
-    hello = json.loads(encode(trainer.hook._stepper.session.hello()))
+    hello = json.loads(encode(Reporter(trainer.hook._session.board).hello(None)))
     answer = ask_remotely(address, key, hello | {"name": "../../private/rate", "lineage": "0" * 16})
     assert "cannot name a run" in answer["error"]
     assert (set(trainer.rates), contents(private)) == ({0.1}, before)

@@ -28,7 +28,8 @@ from lrd_client._hook import Hook, hook_of
 from lrd_client._log import log
 from lrd_client._ranks.sweep import Ranks
 from lrd_client._torch.backup import Backup, check_restorable, random_state_kept
-from lrd_client._torch.optimizers import hookable, uncompiled
+from lrd_client._torch.compiler import uncompiled
+from lrd_client._torch.optimizers import hookable
 
 Batch = TypeVar("Batch")
 
@@ -76,8 +77,8 @@ def find_lr(
                 "KeyframeLR's frames are fixed rates, and would overwrite the rate that is found",
                 "Find the rate first, and build the frames from result.lr.",
             )
-        chained = hook is not None and hook._stepper.session.steering.baseline.chained
-        chain = hook._options.chain if hook and mode != "graph_and_exit" else None
+        chained = hook is not None and hook._chain is not None
+        chain = hook._chain if hook and mode != "graph_and_exit" else None
         if chain is not None and not replace(chain, lr=None)._needs_lr():
             raise Refused(
                 "the attached chain names its own rates, and would overwrite the rate that is found",
@@ -118,9 +119,8 @@ def _what_overrules(lr: float, hook: Hook | None, schedulers: list[LRScheduler])
     highest = [float(getattr(scheduler, "eta_min", 0)) for scheduler in schedulers]
     notes = []
     if hook is not None:
-        steering = hook._stepper.session.steering
-        highest.append(steering.baseline.schedule.peak)
-        if steering.held:
+        highest.append(hook._session.baseline.schedule.peak)
+        if hook._session.has_overrides:
             notes.append("An override still acts on the new rate. `lrctl clear` ends it.")
     if max(highest, default=0) > lr * 1.001:
         notes.append(

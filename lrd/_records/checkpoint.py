@@ -5,13 +5,8 @@ Nothing else survives every way of saving: torch.distributed.checkpoint drops ex
 """
 
 import math
-import os
-import weakref
-from collections.abc import Callable
-from typing import Any
 
 import msgspec
-from torch.optim import Optimizer
 
 from lrd._errors import Refused
 from lrd._records.export import is_sound
@@ -51,10 +46,6 @@ class SavedState(_Header, frozen=True):
     unsent: tuple[Change, ...]
 
 
-def new_lineage() -> str:
-    return os.urandom(8).hex()  # not from `random`, whose state belongs to the run
-
-
 def encode(state: SavedState) -> str:
     return msgspec.json.encode(state).decode()
 
@@ -89,31 +80,6 @@ def decode(text: object) -> SavedState:
     return state
 
 
-def carry_through_pickle(
-    optimizer: Optimizer, stamp: Callable[[list[dict[str, Any]]], None]
-) -> Callable[[], None]:
-    """Have `pickle` and `deepcopy` of the whole optimizer take the present state. Returns the undoing."""
-    reference = weakref.ref(optimizer)
-
-    def get_state() -> Any:
-        live = reference()
-        assert live is not None
-        state = dict(type(live).__getstate__(live))
-        state.pop("__getstate__", None)
-        for name in [name for name in state if name.startswith("_optimizer_") and name.endswith("_hooks")]:
-            state[name] = type(state[name])((k, f) for k, f in state[name].items() if not _is_ours(f))
-        if "param_groups" in state:
-            state["param_groups"] = [dict(group) for group in state["param_groups"]]
-            stamp(state["param_groups"])
-        return state
-
-    def undo() -> None:
-        if (live := reference()) is not None:
-            vars(live).pop("__getstate__", None)
-
-    vars(optimizer)["__getstate__"] = get_state
-    return undo
-
-
-def _is_ours(function: object) -> bool:
-    return (getattr(function, "__module__", None) or "").startswith("lrd_client.")
+def finite(rates: list[float]) -> tuple[float, ...]:
+    """JSON has no NaN, and a user's scheduler may produce one."""
+    return tuple(rate if math.isfinite(rate) else 0.0 for rate in rates)

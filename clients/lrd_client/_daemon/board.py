@@ -1,0 +1,78 @@
+"""All that the training thread shows the background thread.
+
+Nothing here is changed in place: the training thread puts a new value on the board, and the background
+thread reads whichever is there. So neither needs a lock.
+"""
+
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from lrd._steering.plan import Plan
+from lrd.protocol import Change, Override
+from lrd_client._daemon.samples import Samples, Update
+
+
+class Origin(Struct, frozen=True):
+    """Where a session began."""
+
+    name: str
+    step: int
+    resumed: bool
+    forked_from: str | None
+    signal_file: str | None
+
+
+class Committed(Struct, frozen=True):
+    """The overrides as of the last update made."""
+
+    held: tuple[Override, ...]
+    lines: dict[str, str]
+    head: str | None
+    unsent: tuple[Change, ...]  # the changes that no journal is known to hold
+    revision: int = 0
+
+    def after(self, last: str | None) -> tuple[Change, ...]:
+        """The unsent changes that came after the one with the id `last`."""
+        changes = self.unsent
+        return changes[next((index + 1 for index, change in enumerate(changes) if change.id == last), 0) :]
+
+
+class Stopwatch(Struct, frozen=True):
+    """Seconds of training, over all resumes. It stands still until the first update."""
+
+    earlier: float
+    began: float | None = None  # on the monotonic clock
+
+    def read(self) -> float:
+        return self.earlier + (0.0 if self.began is None else time.monotonic() - self.began)
+
+
+class Standing(Struct, frozen=True, kw_only=True):
+    """How a run stands. A routine update changes none of it."""
+
+    origin: Origin
+    lineage: str | None  # None before the first update
+    token: str  # the daemon's `session`: new at each start and each load
+    committed: Committed
+    plan: Plan
+    peak: float
+    stopwatch: Stopwatch
+    group_names: tuple[str | None, ...] = ()
+    problems: tuple[str, ...] = ()
+    ranks: int = 1
+    missing_ranks: tuple[int, ...] = ()
+    framework: tuple[str, Callable[[], int]] | None = None  # its name, and a way to read its own step
+
+
+class Board:
+    """The training thread writes it, and the background thread reads it.
+
+    `last` is apart from `standing` because every update replaces it, and a plain tuple is the cheapest value.
+    """
+
+    __slots__ = ("last", "samples", "standing")
+
+    def __init__(self, standing: Standing, last: Update) -> None:
+        self.standing, self.last, self.samples = standing, last, Samples()

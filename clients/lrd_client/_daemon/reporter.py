@@ -1,0 +1,96 @@
+"""Turning what is on the board into messages for the daemon."""
+
+import itertools
+import time
+from typing import Literal, TypeAlias
+
+from lrd._net.process import this_process
+from lrd._records.checkpoint import finite
+from lrd.protocol import CAPABILITIES, Facts, Hello, Report, Snapshot
+from lrd_client._daemon.board import Board
+
+Farewell: TypeAlias = Literal["finished", "lost"] | None  # None: the run goes on, over a new connection
+
+_hellos = itertools.count(1)
+
+
+class Reporter:
+    """Remembers what one session has told the daemon. Only the background thread uses it."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._told: str | None = None  # the last change that this connection has carried
+        self._pace: tuple[int, float | None, float] = (board.last[0] + 1, None, 0.0)
+
+    def hello(self, welcome: Snapshot | None) -> Hello:
+        """`welcome` is the daemon's last word on an earlier connection. It may have given a new lineage."""
+        standing = self._board.standing
+        origin, committed = standing.origin, standing.committed
+        self._told = committed.head
+        return Hello(
+            name=origin.name,
+            lineage=welcome.lineage if welcome else standing.lineage or "",
+            session=standing.token,
+            serial=next(_hellos),
+            process=this_process(),
+            first_step=origin.step,
+            resumed=origin.resumed,
+            forked_from=origin.forked_from,
+            signal_file=origin.signal_file,
+            revision=committed.revision,
+            held=committed.held,
+            lines=committed.lines,
+            head=committed.head,
+            changes=committed.unsent,
+            facts=self._facts(),
+            capabilities=CAPABILITIES,
+        )
+
+    def report(self, answers: int, leaving: Farewell = None) -> Report:
+        changes = self._board.standing.committed.after(self._told)
+        self._told = changes[-1].id if changes else self._told
+        points = tuple(self._board.samples.collect(self._board.last))
+        return Report(facts=self._facts(), changes=changes, points=points, answers=answers, leaving=leaving)
+
+    def sent(self) -> None:
+        """The last report has left, so its points need not be kept."""
+        self._board.samples.sent()
+
+    def gather(self) -> None:
+        """While there is no daemon, keep the curve small."""
+        self._board.samples.collect(self._board.last)
+
+    def _facts(self) -> Facts:
+        standing, (step, beneath, rates) = self._board.standing, self._board.last
+        plan, baseline = standing.plan, standing.plan.baseline
+        groups, framework = len(baseline.ratios), standing.framework
+        if len(beneath) != groups:  # a group was just added
+            beneath = baseline.spread(baseline.schedule.lr)
+        return Facts(
+            step=step + 1,
+            lrs=finite(rates),
+            scheduled=finite(beneath),
+            ratios=tuple(baseline.ratios),
+            groups=(*standing.group_names, *[None] * groups)[:groups],
+            links=plan.explain(max(step, plan.first_step), list(finite(beneath))),
+            base=baseline.schedule.lr if baseline.chained else standing.peak,
+            peak=standing.peak,
+            max_lr=baseline.max_lr,
+            elapsed=standing.stopwatch.read(),
+            steps_per_epoch=baseline.schedule.units.steps_per_epoch,
+            total_steps=baseline.schedule.units.total_steps,
+            step_seconds=self._step_seconds(step + 1, standing.stopwatch.began),
+            ranks=standing.ranks,
+            missing_ranks=standing.missing_ranks,
+            framework=framework and framework[0],
+            framework_step=framework and framework[1](),
+            problems=standing.problems,
+        )
+
+    def _step_seconds(self, steps: int, began: float | None) -> float:
+        """The pace since the last report that saw progress."""
+        earlier_steps, earlier, pace = self._pace
+        if steps > earlier_steps and began is not None:
+            clock = time.monotonic()
+            self._pace = steps, clock, (pace := (clock - (earlier or began)) / (steps - earlier_steps))
+        return pace

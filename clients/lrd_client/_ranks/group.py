@@ -1,0 +1,93 @@
+"""The ranks that take part in something, and their own corner of torch.distributed's store.
+
+The store outlives an elastic restart, and torchrun's restart count differs between nodes, so it cannot
+tell new keys from those of dead workers. Instead rank 0 draws a token, and all keys lie beneath it.
+"""
+
+import os
+from collections import Counter
+from typing import Any
+
+import torch.distributed as dist
+
+from lrd._errors import Refused
+from lrd._text import quoted
+
+_formed = Counter[Any]()  # how many groups this process has formed, by purpose and process group
+
+
+class RankGroup:
+    """Every rank must form its groups of one `purpose` in the same order. The training thread uses it.
+
+    torch.distributed may be initialised after this is made.
+    """
+
+    def __init__(self, process_group: Any, purpose: str) -> None:
+        is_group = dist.is_available() and isinstance(process_group, dist.ProcessGroup)
+        if not (process_group is None or process_group is False or is_group):
+            raise Refused(
+                f"process_group cannot be {quoted(process_group)}: it is not a process group that this rank "
+                "belongs to",
+                "Pass a group from new_group(), None for all ranks, or False for this one alone.",
+            )
+        self.process_group = process_group
+        self.rank, self.size = 0, 1
+        self.store: Any = None  # beneath the token; None until this rank has a seat
+        self._lobby: Any = None  # where the token is
+        self._token: bytes | None = None
+        self._series = 0
+        is_world = process_group is None or (is_group and process_group is dist.group.WORLD)
+        _formed[key := (purpose, None if is_world else getattr(process_group, "group_name", False))] += 1
+        self._name = f"{purpose}/{_formed[key]}"
+        self._enter_lobby()
+
+    @property
+    def disbanded(self) -> bool:
+        return not dist.is_initialized()
+
+    def are_several(self) -> bool:
+        if self._lobby is None:
+            self._enter_lobby()
+        return self._lobby is not None and not self.disbanded
+
+    def next_series(self) -> int:
+        """A number for a new series of keys. Ranks that count alike meet in it."""
+        self._series += 1
+        return self._series
+
+    def take_seat(self) -> bool:
+        """Whether this rank has a seat under the present token. It never waits.
+
+        After a restart the old token may still be in the store. This rank's seat counter under it is already
+        1, so there is no seat until rank 0 has drawn a new token.
+        """
+        if (
+            self.rank != 0
+            and self._lobby.check(["token"])
+            and (token := self._lobby.get("token")) != self._token
+        ):
+            store, self._token = prefixed(token.decode(), self._lobby), token
+            self.store = store if store.add(f"seat/{self.rank}", 1) == 1 else None
+        return self.store is not None
+
+    def _enter_lobby(self) -> None:
+        if (joined := _joined(self.process_group)) is None:
+            return
+        group, store = joined
+        self.rank, self.size = group.rank(), group.size()
+        self._lobby = prefixed(f"lrd/{self.size}/{self._name}", store)
+        if self.rank == 0:
+            self._lobby.set("token", token := os.urandom(8).hex())
+            self.store = prefixed(token, self._lobby)
+
+
+def _joined(process_group: Any) -> tuple[Any, Any] | None:
+    """The process group and its store, unless this process is on its own."""
+    if process_group is False or not dist.is_available() or not dist.is_initialized():
+        return None
+    group = process_group or dist.group.WORLD
+    return None if group is None or group.size() == 1 else (group, group.get_group_store())
+
+
+def prefixed(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]

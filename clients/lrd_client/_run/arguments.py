@@ -1,0 +1,55 @@
+"""Checking what a script passes to `attach`. A callback checks its keywords here too, before training."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lrd._errors import Refused
+from lrd._positions import count
+from lrd._records.export import read_export
+from lrd._text import non_negative, quoted
+from lrd.chain import Chain
+from lrd.config import load_chain
+from lrd.protocol import run_name
+
+
+def checked(**arguments: Any) -> dict[str, Any]:
+    """Each argument in its plain form. None stays None."""
+    return {name: None if value is None else CHECKS[name](value) for name, value in arguments.items()}
+
+
+def checked_chain(chain: object) -> Chain | None:
+    if isinstance(chain, str | os.PathLike):
+        return load_chain(chain)
+    if chain is None or isinstance(chain, Chain):
+        return chain
+    raise Refused(
+        f"chain must be a Chain or the path of a schedule file, not {quoted(chain)}",
+        "Wrap links in Chain([...]). To keep a scheduler, pass no chain and leave the scheduler as it is.",
+    )
+
+
+def _positive(max_lr: float) -> float:
+    if (limit := non_negative(max_lr, "max_lr")) == 0:
+        raise Refused("max_lr cannot be 0", "Give the highest rate that an override may set.")
+    return limit
+
+
+def _signal_path(given: str | os.PathLike[str]) -> str:
+    path = Path(given).expanduser().absolute()
+    if not str(path).isprintable() or path.is_dir():
+        raise Refused(f"{quoted(str(path))} cannot be a signal file", "Name a file; it need not exist yet.")
+    return str(path)
+
+
+CHECKS: dict[str, Callable[[Any], object]] = {
+    "run": run_name,
+    "steps_per_epoch": lambda value: count(value, "steps_per_epoch"),
+    "total_steps": lambda value: count(value, "total_steps"),
+    "start_step": lambda value: count(value, "start_step", least=0),
+    "max_lr": _positive,
+    "signal_file": _signal_path,
+    "process_group": lambda value: value,  # only `attach` can tell, once the ranks have met
+    "replay": lambda value: read_export(Path(value).expanduser()),
+}

@@ -1,0 +1,153 @@
+"""How a plan's rates get into the optimizer. Each plan gets a new writer, of one of three kinds.
+
+Every line here runs on each update. One group with a float rate is the common case, so it has a branch of
+its own with no loop.
+"""
+
+import math
+from itertools import repeat
+from typing import Any, ClassVar
+
+import torch
+
+from lrd._steering.plan import Plan
+from lrd_client._run.session import Session
+from lrd_client._step.groups import GroupTable, rate_of
+from lrd_client._torch.rates import FOREIGN_WRITER, Groups, Swapped
+
+_WRITTEN_MID_STEP = (
+    "something wrote the optimizer's lr while an override was swapped in. The update may not have used the "
+    "override, and your own rate may now derive from it. Write the rate between calls of step()."
+)
+
+
+class Writer:
+    """Serves one plan and one optimizer, on the training thread.
+
+    After `finish`, `rates` are those of the update, and `beneath` those that it would have had untouched.
+    """
+
+    writes: ClassVar[bool] = True
+    swaps: ClassVar[bool] = False
+    finishes: ClassVar[bool] = True  # whether `finish` does anything; a call that is left out is time saved
+
+    def __init__(self, plan: Plan, table: GroupTable, session: Session) -> None:
+        self.beneath: list[float] = []
+        self.rates: list[float] = []
+        self._plan, self._table, self._session = plan, table, session
+        self._lone = plan.baseline.ratios == [1.0]
+
+    def write(self, step: int, groups: Groups) -> None:
+        """Just before the optimizer uses its rates."""
+
+    def lift(self) -> None:
+        """Take out whatever the user's code must not see. It may be called at any time."""
+
+    def finish(self, optimizer: Any) -> None:
+        """Just after the update."""
+
+    def hide(self, groups: Groups, copies: Groups) -> None:
+        """For a save in the middle of an update: put the user's rates into `copies` of the groups."""
+
+    def _as_floats(self, rates: list[Any], groups: Groups, *, exact: bool) -> list[float]:
+        """The user's rates, which also count towards the run's peak."""
+        peak = self._session.board.standing.peak
+        if self._lone and type(rate := rates[0]) is float and rate <= peak:
+            return rates
+        floats = self._table.floats(rates, groups, exact=exact)
+        if peak < (fastest := max(floats)) < math.inf:
+            self._session.publish(peak=fastest)
+        return floats
+
+
+class ReadOnly(Writer):
+    """With no chain and no override, lrd only notes the user's rates."""
+
+    writes = False
+
+    def finish(self, optimizer: Any) -> None:
+        groups = optimizer.param_groups
+        rates = [groups[0]["lr"]] if len(groups) == 1 else list(map(rate_of, groups))
+        if self._table.careful or rates != self.beneath:
+            self.rates = self.beneath = self._as_floats(rates, groups, exact=False)
+
+
+class Swap(Writer):
+    """An override over the user's own rates. It is in the groups only during the update, because most
+    schedulers compute the next rate from the last one, and would carry the override on for good."""
+
+    swaps = True
+
+    def __init__(self, plan: Plan, table: GroupTable, session: Session) -> None:
+        super().__init__(plan, table, session)
+        self._swapped: Swapped = []
+
+    def write(self, step: int, groups: Groups) -> None:
+        table = self._table
+        beneath = [groups[0]["lr"]] if self._lone else list(map(rate_of, groups))
+        if table.careful or self._plan.moves or beneath != self.beneath:
+            self.beneath = self._as_floats(beneath, groups, exact=True)
+            self.rates = self._plan.rates(step, self.beneath)
+        if table.careful:
+            self._swapped = table.tensors.swap_in(groups, self.beneath, self.rates)
+        elif self._lone:
+            self._swapped = [(groups[0], beneath[0], rate := self.rates[0], None)]
+            groups[0]["lr"] = rate
+        else:
+            self._swapped = list(zip(groups, beneath, self.rates, repeat(None)))
+            for group, _, rate, _ in self._swapped:
+                group["lr"] = rate
+
+    def lift(self, optimizer: Any = None) -> None:
+        # A signal handler may save, or raise, at any line. So the record is dropped only once all is back.
+        for group, beneath, written, fill in self._swapped:
+            if fill is not None:
+                self._table.tensors.undo(beneath, fill)
+            elif group["lr"] is written:
+                group["lr"] = beneath
+            elif group["lr"] is not beneath:
+                self._session.warn(_WRITTEN_MID_STEP)
+        self._swapped = []
+
+    finish = lift
+
+    def hide(self, groups: Groups, copies: Groups) -> None:
+        swapped = {id(group): (beneath, fill) for group, beneath, _, fill in self._swapped}
+        for group, copy in zip(groups, copies, strict=False):
+            if id(group) in swapped:
+                beneath, fill = swapped[id(group)]
+                copy["lr"] = beneath if fill is None else torch.full_like(beneath, fill.beneath)
+
+
+class Overwrite(Writer):
+    """With a chain lrd owns the rates, and leaves them in the groups for all to see."""
+
+    finishes = False
+
+    def __init__(self, plan: Plan, table: GroupTable, session: Session) -> None:
+        super().__init__(plan, table, session)
+        self._rate = math.nan  # the chain's last answer
+
+    def write(self, step: int, groups: Groups) -> None:
+        plan, table = self._plan, self._table
+        rate, written = plan.rule(step), table.written
+        if rate != self._rate or plan.moves:
+            self._rate = rate
+            self.beneath = beneath = [rate] if self._lone else plan.baseline.spread(rate)
+            self.rates = plan.rates(step, beneath) if plan.steers else beneath
+        table.written = rates = self.rates
+        if table.careful:
+            foreign = table.tensors.overwrite(groups, rates)
+        elif self._lone:
+            foreign = [groups[0]["lr"]] != written
+            groups[0]["lr"] = rates[0]
+        elif (foreign := list(map(rate_of, groups)) != written) or rates is not written:
+            for group, rate in zip(groups, rates):  # noqa: B905 (equal by construction; strict is slower)
+                group["lr"] = rate
+        if foreign and written is not None:
+            self._session.warn(FOREIGN_WRITER)
+
+
+def writer_for(plan: Plan, table: GroupTable, session: Session) -> Writer:
+    kind = Overwrite if plan.baseline.chained else Swap if plan.steers else ReadOnly
+    return kind(plan, table, session)
