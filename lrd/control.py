@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 import zmq
+from msgspec.structs import replace
 
 from lrd import protocol
 from lrd._errors import Refused, Unreachable, suggest
@@ -82,16 +83,27 @@ class Control:
         request = protocol.Cooldown(length=_scalar(length, "length"), to=non_negative(to, "the rate"))
         return self._change(request, options)
 
-    def follow(self, schedule: "str | os.PathLike[str] | Chain", **options: Unpack[_Timing]) -> Reply:
-        """Use a whole schedule: a `Chain`, or a file that is read now."""
+    def follow(
+        self,
+        schedule: "str | os.PathLike[str] | Chain",
+        *,
+        values: Mapping[str, Any] | None = None,
+        **options: Unpack[_Timing],
+    ) -> Reply:
+        """Use a whole schedule: a `Chain`, or a file that is read now, with `values` as in `load_chain`."""
         from lrd.chain import Chain
         from lrd.chain._door import to_data
         from lrd.config._door import load_followed
 
         if isinstance(schedule, Chain):
+            if values:
+                raise Refused("a Chain has no placeholders for values", "Give them to load_chain.")
             return self._change(protocol.Follow(schedule=to_data(schedule)), options)
         name = plain(os.fspath(schedule).rpartition("/")[2])
-        return self._change(protocol.Follow(schedule=to_data(load_followed(schedule)), name=name), options)
+        notes: list[str] = []
+        chain = load_followed(schedule, values, notes.append)
+        reply = self._change(protocol.Follow(schedule=to_data(chain), name=name), options)
+        return replace(reply, notes=(*notes, *reply.notes))
 
     def undo(self, **options: Unpack[_Options]) -> Reply:
         """End the last socket override to arrive."""

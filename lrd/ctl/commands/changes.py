@@ -9,7 +9,7 @@ import click
 from lrd._errors import Unreachable
 from lrd._text import plain
 from lrd.control import Control
-from lrd.ctl.commands.options import json_option, print_json, run_option
+from lrd.ctl.commands.options import json_option, print_json, run_option, values_option
 from lrd.protocol import Reply, Shape
 
 _Decorator = Callable[[Any], Any]
@@ -116,7 +116,7 @@ def cooldown(control: Control, length: str, **options: Any) -> Reply:
     return control.cooldown(length, **options)
 
 
-@_change("follow", click.argument("file", type=click.Path(readable=False)), _RAMP, *_TIMING)
+@_change("follow", click.argument("file", type=click.Path(readable=False)), values_option, _RAMP, *_TIMING)
 def follow(control: Control, file: str, **options: Any) -> Reply:
     """Use the schedule in FILE, at the run's own step. FILE is read once, now.
 

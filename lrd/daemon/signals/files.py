@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import structlog
+
 from lrd._errors import Refused
 from lrd._files import read_regular
 from lrd._text import decode, plain
@@ -19,6 +21,8 @@ from lrd.daemon.core.file_lines import put_in_force
 from lrd.daemon.core.run import Record, Run
 from lrd.daemon.core.signal_text import SignalLine
 from lrd.protocol import refusal_text
+
+log = structlog.get_logger()
 
 MAX_BYTES = 64 * 1024
 SETTLE_SECONDS = 1.0
@@ -199,7 +203,10 @@ def _with_schedule(line: SignalLine, record: Record) -> SignalLine:
     if line.follows is None or line.key in record.lines:
         return line
     try:
-        chain = load_followed(Path(record.signal_file).parent / Path(line.follows).expanduser())
+        chain = load_followed(
+            Path(record.signal_file).parent / Path(line.follows).expanduser(),
+            tell=lambda note: log.warning("schedule_note", signal_file=record.signal_file, note=note),
+        )
     except Refused as refusal:
         raise refusal._at(f"line {line.number}") from None
     except (ValueError, RuntimeError):
