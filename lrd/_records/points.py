@@ -29,4 +29,13 @@ def _merge(points: list[Point]) -> Point:
         loss=sum(loss / len(losses) for loss in losses) if losses else None,
         highest_loss=max((p.highest_loss for p in points if p.highest_loss is not None), default=None),
         non_finite=any(point.non_finite for point in points),
+        metrics=_means([point.metrics for point in points]),
     )
+
+
+def _means(metrics: list[dict[str, float]]) -> dict[str, float]:
+    values: dict[str, list[float]] = {}
+    for each in metrics:
+        for name, value in each.items():
+            values.setdefault(name, []).append(value)
+    return {name: sum(value / len(some) for value in some) for name, some in values.items()}

@@ -30,7 +30,8 @@ _COMMANDS = {
         "plot": ("plot", "Draw rate and loss into a picture."),
         "export": ("looks", "Print the changes, for attach(replay=...)."),
     },
-    "Schedules (no daemon needed)": {
+    "Files (no daemon needed)": {
+        "check": ("check", "Look for spikes and divergence in a training log."),
         "preview": ("schedules", "Show the rates that a schedule file gives."),
         "convert": ("schedules", "Print a schedule file as lrd's TOML."),
     },

@@ -22,11 +22,13 @@ def line_chart(
     color: bool = False,
     log: bool = False,
     marks: Iterable[float] = (),
+    span: Sequence[float] = (),
 ) -> str:
     """The curve through the points, as `height` lines of at most `width` columns (at least 20 by 5).
 
     `xs` are steps, and `marks` are steps that get a vertical line. A point that is missing or not finite,
     or with `log` not above 0, leaves a gap. With nothing to draw, the chart says so. Not thread-safe.
+    The step axis reaches to the steps in `span` too.
     """
     width, height = max(width, _SMALLEST[0]), max(height, _SMALLEST[1])
     pieces = _pieces(xs, ys, log)
@@ -34,7 +36,7 @@ def line_chart(
         lines = [""] * height
         lines[height // 2] = "nothing to draw".center(width).rstrip()
         return "\n".join(lines)
-    left, right = extent([x for piece in pieces for x, _ in piece], pad=1)
+    left, right = extent([*span, *(x for piece in pieces for x, _ in piece)], pad=1)
     levels = [y for piece in pieces for _, y in piece]
     bottom, top = extent(levels, pad=1 if log else abs(levels[0]) / 2 or 1)
     if not log and min(levels) >= 0 and bottom < top / 2:

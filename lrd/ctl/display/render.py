@@ -16,9 +16,9 @@ from lrd.protocol import Event, LinkStatus, Mark, OverrideStatus, RunSummary, St
 NO_RUNS = "No run has made an update yet."
 
 _STYLES = {
-    **dict.fromkeys(("running", "applied", "active"), "green"),
-    **dict.fromkeys(("pending", "scheduled", "outranked", "accepted"), "yellow"),
-    **dict.fromkeys(("lost", "refused"), "red"),
+    **dict.fromkeys(("running", "applied", "active", "recovered"), "green"),
+    **dict.fromkeys(("pending", "scheduled", "outranked", "accepted", "spike"), "yellow"),
+    **dict.fromkeys(("lost", "refused", "diverged", "non_finite", "stalled"), "red"),
 }
 
 

@@ -1,0 +1,19 @@
+"""What to try after each event."""
+
+from lrd._health.detector import Alarm
+
+
+def explained(alarm: Alarm, run: str | None = None) -> str:
+    """The alarm's numbers, and the command to try next. Without a run, it is about a log."""
+    which = f" --run {run}" if run else ""
+    lower, resume = f"`lrctl scale 0.5{which}`", f"resume from a checkpoint before step {alarm.since + 1:,}"
+    match alarm.event:
+        case "spike":
+            advice = f"Most spikes heal. If they keep coming, try `lrctl scale 0.8{which}`"
+        case "diverged":
+            advice = f"Try {lower}. If that does not help, {resume}"
+        case "non_finite":
+            advice = f"The weights are probably lost. Try {lower}, and {resume}"
+        case _:
+            advice = f"`lrctl status{which}` shows any override that is still in force"
+    return f"{alarm.text}. {advice}."

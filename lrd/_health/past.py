@@ -1,0 +1,131 @@
+"""What a run's earlier loss and norm say about its present ones: the rules for `diverged`.
+
+Every limit is relative to the run's own past, so a loss may have any scale or sign. Ages are in steps since
+the first point seen.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, takewhile
+from operator import attrgetter, sub
+from typing import NamedTuple
+
+from msgspec import Struct
+
+_RISE = 0.25  # of the best loss; a smaller rise is never a divergence
+_SETBACK = 8  # a warm restart goes back to a loss of the last 7/8 of the run, and a divergence further
+_NORM_GROWTH, _NORM_GROWTH_UNPROVEN, _NORM_LEAP = 3.5, 10.0, 20.0
+_PROGRESS = 0.04  # of all that the loss has fallen; less than this is a stall
+
+
+class Level(Struct, frozen=True, array_like=True, gc=False):
+    """Where the loss and the norm lay at one time, with single jumps filtered out."""
+
+    age: int
+    loss: float
+    norm: float  # 0 if none was recorded
+
+
+class Noise(Struct, frozen=True):
+    """How far chance moves things."""
+
+    loss: float = 0.0  # the mean distance from one loss to the next
+    norm: float = 0.0  # the same for the norm's logarithm
+    points: int = 1  # in a block, whose median is the steadier the more there are
+
+    def margin(self, loss: float) -> float:
+        """How far above `loss` a block must lie to count as well above it."""
+        return max(_RISE * abs(loss), self.loss * max(1.5, 5 / math.sqrt(self.points)))
+
+
+class Limit(NamedTuple):
+    usual: Level  # the best, or for a loss that is not minimised its highest
+    loss: float  # above this, the loss has diverged
+
+
+def loss_limit(past: Sequence[Level], start: float, noise: Noise) -> Limit | None:
+    """None while too little is known."""
+    now, best = past[-1], min(past, key=_loss)
+    margin = noise.margin(best.loss)
+    if has_descended(past, start, noise):
+        calm = _last_near(past, best.loss + margin / 2)
+        earlier = [level for level in past if now.age / _SETBACK <= level.age <= calm.age] or [calm]
+        swing = _swing(earlier)  # a loss that has risen and healed may rise a little higher the next time
+        limit = max(earlier, key=_loss).loss + swing * 0.75
+        if best.loss > start / 3 > 0:
+            # Most of this loss cannot be trained away, as in a language model. No restart adds half to it.
+            later = (level.loss for level in earlier if level.age >= calm.age / 2)
+            limit = min(limit, max([best.loss * 1.45 + swing, *later]))
+        return Limit(best, max(limit, best.loss + margin))
+    if len(past) < 8:
+        return None
+    # A GAN's or a policy's loss may drift anywhere. Only a leap far out of its range means trouble.
+    earlier = [level for level in past[:-3] if level.age >= now.age / _SETBACK] or [now]
+    low, high = min(earlier, key=_loss), max(earlier, key=_loss)
+    return Limit(high, high.loss + 3 * (high.loss - low.loss) + 2 * noise.margin(high.loss))
+
+
+def has_descended(past: Sequence[Level], start: float, noise: Noise) -> bool:
+    """Whether training drives this loss down: it fell clearly, for a while, and with no big swing."""
+    best = min(past, key=_loss)
+    fall = start - best.loss
+    if fall <= max(0.1 * abs(start), 3 * noise.loss / math.sqrt(noise.points)):
+        return False
+    calm = _last_near(past, best.loss + noise.margin(best.loss) / 2)
+    # An explosion in the first steps is forgotten once the run is eight times as old.
+    earlier = [level for level in past if calm.age / _SETBACK <= level.age <= calm.age]
+    return calm.age >= 250 and len(earlier) >= 4 and fall > 2 * _swing(earlier)
+
+
+def norm_runaway(past: Sequence[Level], start: float, noise: Noise) -> Level | None:
+    """If the loss has stalled while the norm keeps growing, where the norm was lowest."""
+    now = past[-1]
+    known = [level for level in past if level.norm and level.age >= now.age / _SETBACK]
+    if len(known) < 8 or not now.norm:
+        return None
+    low = min(known, key=_norm)
+    chance = math.exp(min(2.8 * noise.norm / noise.points**0.6, 10))  # two levels may differ by this factor
+    growth = now.norm / low.norm / chance
+    if low.loss > 0:  # as a loss nears 0, its norm shrinks and swells with it
+        growth /= max(now.loss / low.loss / 1.5, 1)
+    if growth < _NORM_GROWTH or 0 <= now.loss < start / 20:
+        return None
+
+    # The norm of a healthy run may grow as much, but slowly, or while its loss still falls.
+    halved = next(level for level in reversed(known) if level.norm <= now.norm / 2 / math.sqrt(chance))
+    best = min(past, key=_loss).loss
+    if halved.age < now.age / 2 or halved.loss - now.loss > _PROGRESS * max(start - best, abs(best) / 4):
+        return None
+    # Unfreezing layers or shrinking the batch moves the norm in one stride, and there it stays.
+    foot, top = (low.norm * (now.norm / low.norm) ** share for share in (0.3, 0.75))
+    left = next(level.age for level in reversed(known) if level.norm <= foot)
+    on_the_way = list(takewhile(lambda level: level.norm < top, (old for old in known if old.age > left)))
+    if len(on_the_way) < 2 and growth < _NORM_LEAP:
+        return None
+    if has_descended(past, start, noise):
+        return low
+    flat = max(known, key=_loss).loss - min(known, key=_loss).loss < noise.margin(best)
+    return low if flat and growth >= _NORM_GROWTH_UNPROVEN and len(known) >= 16 else None
+
+
+def thin(past: list[Level]) -> None:
+    """Make room: drop what no rule looks back to, and then one level in four of those that lie closest."""
+    best, oldest = min(past, key=_loss), past[-1].age / (_SETBACK + 2)
+    past[:] = [level for level in past if level.age >= oldest or level is best]
+    gaps = [(past[index + 1].age / (past[index - 1].age + 1), index) for index in range(1, len(past) - 8, 2)]
+    crowded = {index for _, index in sorted(gaps)[: len(gaps) // 2]}
+    past[:] = [level for index, level in enumerate(past) if index not in crowded or level is best]
+
+
+def _swing(levels: Sequence[Level]) -> float:
+    """The largest rise of the loss."""
+    losses = [level.loss for level in levels]
+    largest: float = max(map(sub, losses, accumulate(losses, min)))
+    return largest
+
+
+def _last_near(past: Sequence[Level], loss: float) -> Level:
+    return next(level for level in reversed(past) if level.loss <= loss)
+
+
+_loss, _norm = attrgetter("loss"), attrgetter("norm")
