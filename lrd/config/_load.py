@@ -92,6 +92,9 @@ def _config(document: Mapping[str, Any], values: Values, inherits: bool = False)
         open_names = _molcraft.placeholders(document)
     elif origin == "PaddleDetection":
         open_names = [_paddle.RELEASE]
+        for name in _paddle.SECTIONS & document.keys() if inherits else ():
+            if document[name] is None:  # it would replace the inherited section with the defaults
+                raise Refused(f"{name} is empty", f"Remove that line to inherit it from {BASE}.")
     for name in values or {}:
         if name not in open_names:  # a misspelt name would leave a default in force
             remedy = suggest(name, open_names) if open_names else "It leaves no value open: edit the file."

@@ -111,7 +111,7 @@ def _links(config: Config, found: dict[str, _Entry], lr: float) -> list[Link]:
         if not flag(fields["use_warmup"], "use_warmup"):
             warmup = None
         if entry.name == "PiecewiseDecay":
-            decay = _piecewise(fields)
+            decay = _piecewise(fields, config.notes)
             if warmup and warmup.length and fields["values"] is not None:
                 config.notes.append(
                     "values are read as one rate for each milestone. PaddleDetection itself mixes them up "
@@ -184,11 +184,16 @@ def _epochs(value: object, name: str) -> str:
     return str(position(f"{non_negative(value, name)}ep", name))
 
 
-def _piecewise(fields: dict[str, Any]) -> MultiStep:
+def _piecewise(fields: dict[str, Any], notes: list[str]) -> MultiStep:
     milestones, gamma = list_of(_epochs)(fields["milestones"], "milestones"), fields["gamma"]
     if fields["values"] is not None:
         return MultiStep(milestones, values=fields["values"])
     if isinstance(gamma, list):
+        if milestones and len(gamma) > len(milestones):
+            notes.append(
+                "gamma is longer than milestones. As in PaddleDetection, its last entry follows the last one."
+            )
+            gamma = [*gamma[: len(milestones) - 1], gamma[-1]]
         check_length(gamma, "gamma", len(milestones), "Give one for each milestone, or a single number.")
         return MultiStep(milestones, factors=list_of(non_negative)(gamma, "gamma"))
     first = non_negative(gamma, "gamma")

@@ -20,6 +20,7 @@ _WORDS = {
     **dict.fromkeys(["true", "yes", "on"], True),
     **dict.fromkeys(["false", "no", "off"], False),
 }
+_SHORT = 64 * 1024
 _WHOLE = re.compile(r"[+-]?\d{1,18}(_\d{3}){0,6}", re.ASCII)
 _DECIMAL = re.compile(r"[+-]?(\d++\.?\d*+|\.\d++)(e[+-]?\d++)?", re.ASCII | re.IGNORECASE)
 
@@ -34,12 +35,16 @@ class _Node:
 
 @dataclass(slots=True)
 class _Open:
+    """A list or mapping whose end has not come yet."""
+
     start: Any
     size_before: int
     children: list[_Node] = field(default_factory=list)
 
 
 class _Builder:
+    """Turns one text's events into values, and counts its size and depth as if aliases were written out."""
+
     def __init__(self) -> None:
         self.documents: list[_Node] = []
         self._open: list[_Open] = []
@@ -75,9 +80,20 @@ class _Builder:
 
 
 def parse_yaml(text: str) -> Any:
+    try:
+        return _parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except ValueError as error:
+        # libyaml rejects `{size:[1, 2]}`. PyYAML's own parser accepts it, and PaddleDetection reads its
+        # files with that one. It is far slower, so only a short file gets a second try.
+        if "unexpected ':'" not in str(error) or len(text) > _SHORT:
+            raise
+    return _parse(text, yaml.SafeLoader)
+
+
+def _parse(text: str, loader: Any) -> Any:
     builder = _Builder()
     try:
-        for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        for event in yaml.parse(text, Loader=loader):
             try:
                 builder.feed(event)
             except Refused as refusal:
@@ -119,6 +135,7 @@ def _collection(done: _Open) -> Any:
 
 
 def _merged(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """What YAML's merge key, `<<: *defaults`, brings in. In a list of mappings the first one wins."""
     result: dict[str, Any] = {}
     for sources in (value for key, value in pairs if key == "<<"):
         for source in reversed(sources) if isinstance(sources, list) else [sources]:

@@ -113,3 +113,8 @@ def test_content_without_a_path_opens_no_file(tree):
         from_data({"_BASE_": [base], "chain": []})
     with pytest.raises(Refused, match="Pass the file's path"):
         read_optimizer({"_BASE_": [base], "OptimizerBuilder": {}}, {})
+
+
+def test_an_empty_section_does_not_swap_the_inherited_one_for_the_defaults(tree):
+    with pytest.raises(Refused, match="LearningRate is empty"):
+        load_chain(tree(top="_BASE_: [base.yml]\nLearningRate:\n  # base_lr: 0.2", base=BASE))

@@ -101,3 +101,16 @@ def test_a_later_key_outside_the_schedule_selects_the_later_cosine_with_a_note(w
 def test_where_paddledetections_rates_would_differ_a_note_says_so(write, text, note):
     with pytest.warns(UserWarning, match=note):
         load_chain(write(text))
+
+
+def test_a_spare_gamma_is_read_as_paddledetection_reads_it(write):
+    with pytest.warns(UserWarning, match="gamma is longer"):
+        chain = load_chain(write(FILE % "!PiecewiseDecay {milestones: [2], gamma: [0.5, 0.25]}"))
+    assert rates(chain, [19, 20]) == {19: 2, 20: 0.5}
+
+
+def test_a_colon_without_a_space_is_read_as_pyyaml_reads_it(write):
+    text = (
+        "Reader: [Decode:{}, Resize: {size:[1, 2]}]\n" + FILE % "!PiecewiseDecay {milestones:[2], gamma: 0.5}"
+    )
+    assert rates(load_chain(write(text)), [20]) == {20: 1}

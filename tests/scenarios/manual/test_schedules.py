@@ -35,5 +35,6 @@ def test_the_example_files_preview_as_shown(write, command, tmp_path, monkeypatc
     shown = blocks(FILES_PAGE, "console")[0][1].partition("\n")[2]
     output = command("preview", write(own, "schedule.toml").name).stdout
     assert output.split("\n\n")[::2] == shown.split("\n\n")[::2]  # the chart's dots are plotext's affair
-    for _, text in others:
+    imported = blocks((DOCS / "importers.md").read_text(encoding="utf-8"), "yaml")
+    for _, text in others + imported:
         command("preview", write(text), "--lr", 0.1, "--steps-per-epoch", 100)
