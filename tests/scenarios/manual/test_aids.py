@@ -14,7 +14,8 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     text = (ROOT / "docs" / f"{page}.md").read_text()
     for name, content in re.findall(r"```toml\n# (\S+)\n(.*?)```", text, re.DOTALL):
         (tmp_path / name).write_text(content)
-    (code,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    assert code
     with warnings.catch_warnings(action="error", category=UserWarning):
         exec(code, {})
 
