@@ -6,12 +6,11 @@ from pathlib import Path
 
 import click
 
-from lrd._errors import Refused, suggest
+from lrd._errors import Refused
+from lrd._pictures import picture_format
 from lrd._text import plain
 from lrd.control import Control
 from lrd.ctl.commands.options import run_option
-
-_FORMATS = ".png", ".svg", ".pdf"
 
 
 @click.command()
@@ -29,8 +28,7 @@ def plot(run: str | None, output: str) -> None:
     It works for finished runs too, and needs matplotlib. The loss comes from hook.record_loss(loss).
     """
     path = Path(os.path.expanduser(output))  # noqa: PTH111 (Path's raises for an unknown user)
-    if path.suffix.lower() not in _FORMATS:
-        raise Refused(f"{plain(output)} does not end in a picture format", suggest(path.suffix, _FORMATS))
+    kind = picture_format(path)
     if find_spec("matplotlib") is None:
         raise Refused("plot needs matplotlib", "Install it: pip install matplotlib")
     with Control(run) as control:
@@ -40,7 +38,7 @@ def plot(run: str | None, output: str) -> None:
         raise Refused(f"{status.run} has reported no update to this daemon", "Try again once it has.")
     from lrd.ctl.display.picture import picture
 
-    data = picture(status, curve, path.suffix.lower().removeprefix("."))
+    data = picture(status, curve, kind)
     try:
         path.write_bytes(data)
     except OSError as error:

@@ -6,14 +6,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from lrd._errors import Refused, suggest
+from lrd._errors import Refused
+from lrd._pictures import picture_format
 from lrd._positions import LAST_STEP, Units, count
 from lrd._text import non_negative, plain
 from lrd.chain._door import Formula, Modifier
 from lrd.config._door import ScheduleFile
 
 _DEFAULT_LENGTH = 1000
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 class Point(NamedTuple):
@@ -48,7 +48,7 @@ class Preview:
 
     def note(self, step: int) -> str:
         self.schedule.progress.elapsed = step * self._seconds_per_step
-        return next((curve.note(step) for curve in self._curves if step < curve.until), "")
+        return next((curve.note(step) for curve in self._curves if curve.answers(step)), "")
 
     def turns(self) -> list[int]:
         """Where a link takes over or changes course, and the last step."""
@@ -97,8 +97,7 @@ class Preview:
 
 
 def save_picture(preview: Preview, path: Path, title: str, log: bool) -> None:
-    if path.suffix.lower() not in _PICTURES:
-        raise Refused(f"{plain(str(path))} does not end in a picture format", suggest(path.suffix, _PICTURES))
+    kind = picture_format(path)
     try:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
@@ -108,8 +107,10 @@ def save_picture(preview: Preview, path: Path, title: str, log: bool) -> None:
     axes = figure.subplots()
     points = preview.samples(2000)
     for start, end in pairwise([*preview.takeovers, math.inf]):
-        if own := [point for point in points if start <= point.step <= end]:
-            axes.plot([p.step for p in own], [p.lr for p in own], linewidth=2, label=own[0].source)
+        if stretch := [point for point in points if start <= point.step <= end]:
+            axes.plot(
+                [p.step for p in stretch], [p.lr for p in stretch], linewidth=2, label=stretch[0].source
+            )
     if log and any(point.lr for point in points):
         axes.set_yscale("log", nonpositive="mask")
     else:
@@ -121,6 +122,6 @@ def save_picture(preview: Preview, path: Path, title: str, log: bool) -> None:
     axes.grid(alpha=0.25)
     axes.legend(title="link")
     try:
-        figure.savefig(path)
+        figure.savefig(path, format=kind)
     except OSError as error:
         raise Refused(f"cannot write {plain(str(path))} ({error.strerror})", "Choose another path.") from None

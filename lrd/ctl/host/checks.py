@@ -125,7 +125,7 @@ def watching(signals: Path, pong: Pong | None) -> Finding:
 
 
 def hearsay(pong: Pong) -> Iterator[Finding]:
-    """For a daemon whose files are out of sight."""
+    """What the daemon says of itself, for when its home cannot be seen from here, as over TCP."""
     yield _journal_as_told(pong)
     yield _watching_as_told(pong)
 
@@ -201,6 +201,8 @@ def _inspect(copy: Path, path: Path, running: bool) -> Finding:
 
 
 class _Listener(events.FileSystemEventHandler):
+    """Sets `heard`, on watchdog's thread, when the file `name` is written."""
+
     def __init__(self, name: str) -> None:
         self.heard = threading.Event()
         self._name = name

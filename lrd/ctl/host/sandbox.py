@@ -22,6 +22,8 @@ _ENDINGS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 
 
 class Sandbox:
+    """The demo's processes, and a `Control` for its daemon. Only the main thread uses it."""
+
     def __init__(self, home: Path, signals: list[int], cleanup: ExitStack) -> None:
         self.home = home
         self.control = cleanup.enter_context(Control("demo", endpoint=f"ipc://{home / SOCKET_NAME}"))
@@ -107,7 +109,7 @@ def sandbox() -> Iterator[Sandbox]:
         try:
             yield Sandbox(Path(home), signals, cleanup)
         except (LrdError, OSError):
-            if not signals:  # Ctrl-C reaches the children too, and their end is then no news
+            if not signals:  # Ctrl-C also ends the children, which is no error
                 raise
     if signals:
         sys.exit(128 + signals[0])

@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from lrd._errors import Refused, suggest
+from lrd._errors import Refused
+from lrd._pictures import picture_format
 from lrd._text import plain, quoted, rate_text
 from lrd_client._torch.backup import random_state_kept
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+_JPEG = (".jpg", ".jpeg")
 _MARKS = (("#009e73", "o"), ("#e69f00", "s"), ("#d55e00", "^"))  # told apart without colour too
 
 
@@ -39,8 +40,7 @@ def check_graph_path(given: object) -> Path:
         raise Refused(f"the graph needs a path, not {quoted(given)}", 'Give one such as "finder.png".')
     path = Path(given).expanduser()
     shown = plain(str(path))
-    if path.suffix.lower() not in _SUFFIXES:
-        raise Refused(f"{shown} does not end in a picture format", suggest(path.suffix, _SUFFIXES))
+    picture_format(path, also=_JPEG)
     if not path.parent.is_dir():
         raise Refused(f"the folder of {shown} does not exist", "Create it, or choose another path.")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -68,7 +68,7 @@ def draw(result: _Found, path: Path) -> None:
         else:
             axes.set_axis_off()
             axes.text(0.5, 0.5, "no finite loss was recorded", ha="center", transform=axes.transAxes)
-        figure.savefig(picture, format=path.suffix.lower().removeprefix("."))
+        figure.savefig(picture, format=picture_format(path, also=_JPEG))
     path.write_bytes(picture.getvalue())
 
 
