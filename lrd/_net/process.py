@@ -1,11 +1,15 @@
-"""Naming a process so that another one on the same machine can tell whether it still lives."""
+"""Naming a process so that another on its machine can tell whether it lives, and raising its limits."""
 
 import os
+import resource
 import socket
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from lrd.protocol import Process
+
+_OPEN_FILES = 65536
 
 
 def this_process() -> Process:
@@ -25,6 +29,15 @@ def is_alive(process: Process) -> bool | None:
     except PermissionError:
         pass
     return None  # it exists, but /proc hides it
+
+
+def raise_open_file_limit() -> None:
+    """Each run is a connection, and ZMQ aborts the process when descriptors run out."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 @cache

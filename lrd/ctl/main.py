@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from lrd import __version__, protocol
+from lrd import __version__
 from lrd._errors import LrdError, Unreachable, suggest
 from lrd._text import plain
 
@@ -82,9 +82,9 @@ class _Lrctl(click.Group):
 
 def _report(error: Exception, as_json: bool) -> None:
     if as_json:
-        outcome: protocol.Outcome = "unknown" if isinstance(error, Unreachable) else "refused"
-        reply = getattr(error, "reply", None) or protocol.Reply(outcome, error=plain(str(error)))
-        click.echo(protocol.encode(reply))
+        from lrd.ctl.commands.options import as_reply, print_json
+
+        print_json(as_reply(error))
     elif isinstance(error, LrdError):
         click.echo(f"error: {plain(error.cause)}.\n{plain(error.remedy)}".strip(), err=True)
     else:

@@ -1,7 +1,6 @@
 """The `lrd` command."""
 
 import os
-import resource
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,8 +11,6 @@ import click
 from lrd._errors import LrdError
 from lrd._text import plain
 from lrd._version import __version__
-
-_OPEN_FILES = 65536
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -42,12 +39,13 @@ def main(signals: Path | None, listen: str | None, log_format: str) -> None:
     import structlog
 
     from lrd._net.endpoint import home
+    from lrd._net.process import raise_open_file_limit
     from lrd.daemon.server import Server
 
     if sys.stderr is None:  # started with 2>&-
         sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     _configure_log(console=log_format == "console" or (log_format == "auto" and sys.stderr.isatty()))
-    _raise_open_file_limit()
+    raise_open_file_limit()
     os.umask(0o077)
     try:
         with ExitStack() as cleanup:
@@ -100,12 +98,3 @@ def _configure_log(console: bool) -> None:
         logger_factory=structlog.WriteLoggerFactory(stream),
         cache_logger_on_first_use=True,
     )
-
-
-def _raise_open_file_limit() -> None:
-    """Each run is a connection, and ZMQ aborts the process when descriptors run out."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -12,6 +12,7 @@ MAX_TRAINER_BYTES = 2**25  # a trainer may have to hand back 1,000 overrides wit
 MAX_REASON = 1000
 MAX_OVERRIDES = 1000
 MAX_RUNS = 4000
+RECENT_SECONDS = 3600
 
 Via = Literal["file", "socket"]
 Shape = Literal["linear", "cosine", "sqrt"]
@@ -49,6 +50,11 @@ def run_name(name: object) -> str:
             "Use 1 to 64 letters, digits, dots, dashes or underscores, starting with a letter or digit.",
         )
     return name
+
+
+def is_current(state: Liveness, silent_seconds: float) -> bool:
+    """Whether a change may mean this run without naming it. One that was lost lately may be requeued."""
+    return state == "running" or (state == "lost" and silent_seconds < RECENT_SECONDS)
 
 
 def without_suffix(name: str, lineage: str) -> str:

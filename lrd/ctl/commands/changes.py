@@ -6,10 +6,9 @@ from typing import Any, get_args
 
 import click
 
-from lrd._errors import Unreachable
-from lrd._text import plain
 from lrd.control import Control
-from lrd.ctl.commands.options import json_option, print_json, run_option, values_option
+from lrd.ctl.commands.options import json_option, only_one, runs_option, values_option
+from lrd.ctl.commands.several import send_to_each
 from lrd.protocol import Reply, Shape
 
 _Decorator = Callable[[Any], Any]
@@ -25,10 +24,16 @@ _TIMING: list[_Decorator] = [
         help="The ramp's shape.  [default: linear]",
     ),
     click.option("--for", "duration", metavar="N", help="End after N updates, the ramp included."),
-    click.option("--group", metavar="INDEX|NAME", help="Change only this parameter group."),
+    click.option(
+        "--group",
+        metavar="INDEX|NAME",
+        multiple=True,
+        callback=only_one,
+        help="Change only this parameter group.",
+    ),
 ]
 _COMMON: list[_Decorator] = [
-    run_option,
+    runs_option,
     click.option("--reason", metavar="TEXT", help="Why, for the history."),
     click.option("--force", is_flag=True, help="Allow more than 3 times the run's peak rate."),
     click.option("--dry-run", is_flag=True, help="Check it and show the result, but change nothing."),
@@ -48,32 +53,16 @@ class _Change(click.Command):
 
 def _change(name: str, *own: _Decorator) -> Callable[[Callable[..., Reply]], click.Command]:
     def make(send: Callable[..., Reply]) -> click.Command:
-        def run(as_json: bool, no_wait: bool, **options: Any) -> None:
-            try:
-                with Control() as control:
-                    reply = send(control, wait=not no_wait, **options)
-            except KeyboardInterrupt:
-                raise Unreachable(
-                    "interrupted, so the outcome is unknown", "`lrctl status` shows it."
-                ) from None
-            _show(reply, as_json)
-            waiting = reply.outcome == "outranked" or (reply.outcome == "pending" and not no_wait)
-            click.get_current_context().exit(3 if waiting else 0)
+        def run(runs: tuple[str, ...], as_json: bool, no_wait: bool, **options: Any) -> None:
+            send_to_each(
+                runs, lambda control: send(control, wait=not no_wait, **options), as_json, no_wait=no_wait
+            )
 
         for decorator in reversed([*own, *_COMMON]):
             run = decorator(run)
         return click.command(name, cls=_Change, help=send.__doc__)(run)
 
     return make
-
-
-def _show(reply: Reply, as_json: bool) -> None:
-    if as_json:
-        print_json(reply)
-    else:
-        click.echo(f"{reply.run}: {plain(reply.message)}")
-        for note in reply.notes:
-            click.echo(f"note: {plain(note)}")
 
 
 @_change("set", click.argument("rate"), _RAMP, *_TIMING)

@@ -1,9 +1,7 @@
 """The commands that ask the daemon one question."""
 
 import click
-import msgspec
 
-from lrd import protocol
 from lrd._text import plain
 from lrd.control import Control
 from lrd.ctl.commands.options import complete_run, json_option, print_json, run_option
@@ -61,7 +59,7 @@ def path(run: str | None, as_json: bool) -> None:
     """
     with Control(run) as control:
         answer = control._signal_path()
-    click.echo(protocol.encode(answer) if as_json else plain(answer.path))
+    return print_json(answer) if as_json else click.echo(plain(answer.path))
 
 
 @click.command()
@@ -78,8 +76,7 @@ def export(run: str | None, lineage: str | None, as_json: bool) -> None:
         record = control.export(lineage=lineage)
     if record["first_step"]:
         click.echo(f"warning: this daemon knows the run only from step {record['first_step']:,} on", err=True)
-    data = protocol.encode(record)
-    click.echo(data if as_json else msgspec.json.format(data))
+    print_json(record, indent=not as_json)
 
 
 @click.command()
@@ -89,4 +86,4 @@ def forget(run: str, as_json: bool) -> None:
     """Remove RUN's overrides, history and curve from the journal. It must not be running."""
     with Control() as control:
         answer = control._forget(run)
-    click.echo(protocol.encode(answer) if as_json else f"{answer.run}: forgotten")
+    return print_json(answer) if as_json else click.echo(f"{answer.run}: forgotten")

@@ -1,16 +1,20 @@
 """Options and output that several commands share."""
 
+import json
+import re
 import threading
 from contextlib import suppress
 
 import click
+import msgspec
 
 from lrd import protocol
-from lrd._errors import LrdError, Refused
+from lrd._errors import LrdError, Refused, Unreachable
 from lrd._text import plain, quoted
 from lrd.control import Control
 
 _COMPLETION_SECONDS = 0.5  # the shell hangs meanwhile
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
 def complete_run(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
@@ -24,6 +28,13 @@ def complete_run(ctx: click.Context, param: click.Parameter, incomplete: str) ->
     asking.start()
     asking.join(_COMPLETION_SECONDS)
     return [name for name in names if name.startswith(incomplete)]
+
+
+def only_one(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> str | None:
+    """For an option that looks as if it could be repeated. click would keep the last in silence."""
+    if len(set(given)) > 1:
+        raise click.UsageError(f"{ctx.info_name} takes one {param.opts[0]}. Run it once for each.", ctx)
+    return given[0] if given else None
 
 
 def _named_values(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -50,11 +61,32 @@ values_option = click.option(
 run_option = click.option(
     "--run",
     metavar="NAME",
+    multiple=True,
+    callback=only_one,
     shell_complete=complete_run,
     help="The run.  [default: LRD_RUN, else the only one]",
+)
+runs_option = click.option(
+    "--run",
+    "runs",
+    metavar="NAME",
+    multiple=True,
+    shell_complete=complete_run,
+    help="The run. Repeat it, or give a pattern such as 'sweep-*'.  [default: LRD_RUN, else the only one]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def print_json(value: object) -> None:
-    click.echo(protocol.encode(value))
+def print_json(value: object, *, indent: bool = False) -> None:
+    """JSON allows U+009B and U+202E as they are, but a terminal would obey them, so they are escaped."""
+    data = protocol.encode(value)
+    text = (msgspec.json.format(data) if indent else data).decode()
+    click.echo(
+        _BEYOND_ASCII.sub(lambda c: c[0] if c[0].isprintable() else json.dumps(c[0])[1:-1], text).encode()
+    )
+
+
+def as_reply(error: Exception) -> protocol.Reply:
+    """What `--json` prints for a command that failed."""
+    outcome: protocol.Outcome = "unknown" if isinstance(error, Unreachable) else "refused"
+    return getattr(error, "reply", None) or protocol.Reply(outcome, error=plain(str(error)))

@@ -209,7 +209,7 @@ def test_clocks_need_not_agree(wrapped_daemon, address, key, remote_trainer, off
         assert times == sorted(times)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("lrd.control._ANSWER_SECONDS", 1.2)
+            patch.setattr("lrd._net.requester._ANSWER_SECONDS", 1.2)
             control._ping()
             daemon.freeze()
             with pytest.raises(Unreachable, match="outcome is unknown"):
