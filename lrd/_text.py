@@ -86,3 +86,10 @@ def quoted(value: object) -> str:
 
 def rate_text(rate: float | None) -> str:
     return "-" if rate is None else f"{rate:.2e}"
+
+
+def span(seconds: float) -> str:
+    for size, unit in (86400, "d"), (3600, "h"), (60, "min"):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.{int(seconds < 10)}f} s"

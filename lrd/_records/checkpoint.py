@@ -5,6 +5,7 @@ Nothing else survives every way of saving: torch.distributed.checkpoint drops ex
 """
 
 import math
+from typing import Any
 
 import msgspec
 
@@ -12,7 +13,7 @@ from lrd._errors import Refused
 from lrd._records.export import is_sound
 from lrd._text import plain
 from lrd.chain._door import Counters
-from lrd.protocol import Change, Override, run_name
+from lrd.protocol import Change, Finding, Override, run_name
 
 KEY = "lrd"
 VERSION = 1
@@ -23,6 +24,11 @@ ATTACHED = "attached"
 
 class _Header(msgspec.Struct, frozen=True):
     version: int
+
+
+class SavedHealth(msgspec.Struct, frozen=True):
+    detector: dict[str, Any]  # read apart, so that trouble with it loses nothing else
+    unsent: tuple[Finding, ...] = ()  # what no daemon has been told
 
 
 class SavedState(_Header, frozen=True):
@@ -44,6 +50,7 @@ class SavedState(_Header, frozen=True):
     lines: dict[str, str]
     head: str | None
     unsent: tuple[Change, ...]
+    health: SavedHealth | None = None
 
 
 def encode(state: SavedState) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from lrd import protocol
 from lrd._errors import Refused
 from lrd._net.process import is_alive
-from lrd.daemon.core import reports
+from lrd.daemon.core import health, reports
 from lrd.daemon.core.run import Gone, Record, Run
 from lrd.daemon.net.transport import Peer
 from lrd.daemon.registry import Registry
@@ -133,6 +133,7 @@ class Trainers:
         for change in report.changes:
             if change.parent == run.record.head:
                 self._confirm(run, change, now)
+        health.hear(run, report.findings, now)
         if report.leaving:
             self.disconnect(
                 run, report.leaving, "it ended with an error" if report.leaving == "lost" else None
@@ -200,6 +201,9 @@ class Trainers:
         clock = time.monotonic()
         for run in list(self._registry.runs.values()):
             self.check(run)
+        for run, connection in self._connections.items():
+            if health.check(run, clock - connection.heard, time.time()):
+                self.changed(run)
         overdue = [
             (run, connection)
             for run, connection in self._connections.items()

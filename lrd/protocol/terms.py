@@ -38,6 +38,8 @@ EventName = Literal[
     "outranked",
     "ended",
     "cut",
+    # Its health
+    HealthEvent,
 ]
 
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")

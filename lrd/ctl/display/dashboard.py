@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lrd._errors import Unreachable
-from lrd._text import rate_text
+from lrd._text import rate_text, span
 from lrd.ctl.display import panels, render
 from lrd.ctl.display.feed import News, OneRun, View
 from lrd.protocol import RunSummary, Status
@@ -140,7 +140,7 @@ def _coming(status: Status, most: int) -> Table:
 def _eta(status: Status, step: int) -> str:
     if status.state != "running" or not status.step_seconds or step <= status.step:
         return ""
-    return f", in {render.span((step - status.step) * status.step_seconds)}"
+    return f", in {span((step - status.step) * status.step_seconds)}"
 
 
 def _wrapped(console: Console, content: RenderableType, width: int) -> _Lines:

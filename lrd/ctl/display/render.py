@@ -10,7 +10,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from lrd._text import plain, rate_text
+from lrd._text import plain, rate_text, span
 from lrd.protocol import Event, LinkStatus, Mark, OverrideStatus, RunSummary, Status
 
 NO_RUNS = "No run has made an update yet."
@@ -63,13 +63,6 @@ def table(
 
 def word(state: str) -> Text:
     return text(state, _STYLES.get(state, ""))
-
-
-def span(seconds: float) -> str:
-    for size, unit in (86400, "d"), (3600, "h"), (60, "min"):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.{int(seconds < 10)}f} s"
 
 
 def ago(seconds: float) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from lrd._errors import Refused
 from lrd._steering import stack
 from lrd._text import plain
-from lrd.daemon.core import tickets
+from lrd.daemon.core import health, tickets
 from lrd.daemon.core.run import Entry, Gone, Run
 from lrd.protocol import Change, Drop, EventName, Facts, Hello, Override
 
@@ -72,7 +72,7 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], known_run: bool,
 
 
 def hear(run: Run, facts: Facts, now: float) -> None:
-    record = run.record
+    record, facts = run.record, health.timed(run.record, facts, now)
     if record.state != "running":
         record.state, run.unsaved.record = "running", True
     record.facts, record.heard = facts, now

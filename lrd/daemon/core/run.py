@@ -15,6 +15,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lrd._health import stalls
 from lrd._steering import stack
 from lrd.protocol import (
     CAPABILITIES,
@@ -22,6 +23,7 @@ from lrd.protocol import (
     Event,
     EventName,
     Facts,
+    Health,
     Liveness,
     Override,
     Point,
@@ -83,6 +85,11 @@ class Record(Struct, omit_defaults=True):
     file_revision: int = 0
     ignored_digest: str | None = None  # of a cleared file that could not be renamed; ignored until edited
     capabilities: tuple[str, ...] = ()  # of the trainer that last said hello
+    troubles: dict[Health, str] = {}  # those announced and not yet over, each with its message
+    findings: list[str] = []  # the ids of the last ones noted, since a trainer may send one again
+    stalled_at: int | None = None  # the step of the last stall
+    stalled_since: float = 0.0
+    patience: float = stalls.DEFAULT_SECONDS  # for a trainer that reports no `stall_after`
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """A run as operators see it. No I/O."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from lrd import protocol
 from lrd._steering import stack
 from lrd._steering.outline import reported_baseline
+from lrd.daemon.core import health
 from lrd.daemon.core.admission import missing_ranks
 from lrd.daemon.core.run import Record, Run
 from lrd.protocol import Change, LinkStatus, Mark, Override, OverrideStatus
@@ -43,6 +44,8 @@ def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Sta
         total_steps=facts.total_steps,
         framework=facts.framework,
         framework_step=facts.framework_step,
+        health_message=record.troubles.get(health.of(record)),
+        **_vitals(record, now),
     )
 
 
@@ -50,8 +53,27 @@ def summary(record: Record, overrides: int, now: float) -> protocol.RunSummary:
     facts = record.facts
     lr, silent = max(facts.lrs, default=None), max(0.0, now - record.heard)
     return protocol.RunSummary(
-        record.name, record.state, facts.step, lr, _source(record), facts.ranks, overrides, silent
+        record.name,
+        record.state,
+        facts.step,
+        lr,
+        _source(record),
+        facts.ranks,
+        overrides,
+        silent,
+        step_seconds=facts.step_seconds,
+        total_steps=facts.total_steps,
+        **_vitals(record, now),
     )
+
+
+def _vitals(record: Record, now: float) -> dict[str, Any]:
+    return {
+        "loss": record.facts.metrics.get("loss"),
+        "health": health.of(record),
+        "seconds_since_update": health.seconds_since_update(record, now),
+        "metrics": record.facts.metrics,
+    }
 
 
 def marks(timeline: Sequence[Change]) -> list[Mark]:

@@ -10,7 +10,7 @@ from lrd import protocol
 from lrd._errors import Refused
 from lrd._records.export import export
 from lrd._text import quoted
-from lrd.daemon.core import views
+from lrd.daemon.core import health, views
 from lrd.daemon.core.run import Run
 from lrd.daemon.operators.waits import FRESH_REPORT_SECONDS, Task, Until
 from lrd.daemon.registry import Registry
@@ -54,7 +54,9 @@ class Questions:
                 return registry.history(run.name)
             case protocol.GetCurve():
                 run = yield from self._up_to_date(question.run)
-                return protocol.Curve(run.name, journal.points(run), views.marks(journal.timeline(run)))
+                events = health.surviving(journal.latest_events(run, health.LANDMARKS))
+                marks = views.marks(journal.timeline(run))
+                return protocol.Curve(run.name, journal.points(run), marks, events=events)
             case protocol.GetExport():
                 run = yield from self._up_to_date(question.run)
                 run = run if question.lineage is None else self._earlier_lineage(run.name, question.lineage)

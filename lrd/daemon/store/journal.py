@@ -122,6 +122,14 @@ class Journal:
     def history(self, name: str) -> list[Event]:
         return self._read(Event, "events WHERE name = ? ORDER BY number", name)
 
+    def latest_events(self, run: Run, kinds: tuple[str, ...]) -> list[Event]:
+        """This lineage's events of these kinds, oldest first. `watch` asks each second, so it is bounded."""
+        recent = "(SELECT number, body FROM events WHERE name = ? ORDER BY number DESC LIMIT 2000)"
+        wanted = f"json_extract(CAST(body AS TEXT), '$.event') IN ({', '.join('?' * len(kinds))})"
+        where = f"{recent} WHERE json_valid(CAST(body AS TEXT)) AND {wanted} ORDER BY number"
+        events = [*self._read(Event, where, run.name, *kinds), *run.unsaved.events]
+        return [event for event in events if event.lineage == run.record.lineage and event.event in kinds]
+
     def timeline(self, run: Run) -> list[Change]:
         """The changes that the run's present weights have seen, oldest first."""
         changes: dict[str, Change] = {}

@@ -1,0 +1,96 @@
+"""A run's health in the daemon's books: what its trainer found, and stalls, which the daemon sees for itself.
+
+A frozen process cannot say that it is stalled, and a daemon that is away cannot see it. So both watch, and
+whichever tells of a stall second is ignored.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from lrd._health import stalls
+from lrd._text import plain
+from lrd.daemon.core.run import Record, Run
+from lrd.protocol import Event, Facts, Finding, Health
+
+LANDMARKS = "resumed", "rewound", "spike", "diverged", "non_finite", "stalled", "recovered"
+_IDS_KEPT = 256  # more than a trainer sends again when it reconnects
+_FROZEN_SECONDS = 2.5  # a trainer reports every second
+
+
+def of(record: Record) -> Health:
+    if record.facts.health == "paused":
+        return "paused" if record.state != "finished" else "ok"
+    return "stalled" if "stalled" in record.troubles and record.state != "finished" else record.facts.health
+
+
+def seconds_since_update(record: Record, now: float) -> float:
+    return (record.facts.seconds_since_update or 0.0) + max(0.0, now - record.heard)
+
+
+def timed(record: Record, facts: Facts, now: float) -> Facts:
+    """A trainer of release 0.1.0 does not time its updates, so its reports are timed here."""
+    if facts.seconds_since_update is not None:
+        return facts
+    waited = seconds_since_update(record, now) if record.heard and record.state == "running" else 0.0
+    if facts.step != record.facts.step:
+        waited, record.patience = 0.0, stalls.patience_after(waited, record.patience)
+    return replace(facts, seconds_since_update=waited)
+
+
+def hear(run: Run, findings: Iterable[Finding], now: float) -> None:
+    """After each report's facts: note what is new, and the end of any trouble that is over."""
+    record = run.record
+    for found in findings:
+        if found.id not in record.findings:
+            record.findings = [*record.findings, found.id][-_IDS_KEPT:]
+            _note(run, found, max(0.0, min(found.time, now)))  # the trainer's clock may be off
+    facts = record.facts
+    for trouble in list(record.troubles):
+        if trouble == "stalled":
+            if facts.step != record.stalled_at or facts.health == "paused":
+                message = stalls.ended(max(0.0, now - record.stalled_since), run.name)
+                _note(run, Finding("", now, facts.step, "recovered", message, trouble), now)
+        elif facts.health == "ok":
+            message = "the run goes on from a state that it had before the trouble."
+            _note(run, Finding("", now, facts.step, "recovered", message, trouble), now)
+
+
+def check(run: Run, silent: float, now: float) -> bool:
+    """Note a stall of a connected run, last heard `silent` seconds ago. True if it has just stalled."""
+    record, facts = run.record, run.record.facts
+    waited, patience = (facts.seconds_since_update or 0.0) + silent, facts.stall_after or record.patience
+    if waited <= patience or facts.health == "paused" or "stalled" in record.troubles:
+        return False
+    # A trainer that still speaks tells of its own stall, unless it is too old to have a `stall_after`.
+    frozen = silent > _FROZEN_SECONDS
+    if (frozen and silent > min(patience, 15)) or (not frozen and facts.stall_after is None):
+        message = stalls.began(waited, patience, record.process.pid if record.process else None, frozen)
+        _note(run, Finding("", now, facts.step, "stalled", message), now)
+    return "stalled" in record.troubles
+
+
+def surviving(events: Sequence[Event]) -> list[Event]:
+    """Of one lineage's landmarks, those that no later rollback undid."""
+    kept: list[Event] = []
+    for event in events:
+        if event.event == "resumed":
+            kept = [earlier for earlier in kept if (earlier.step or 0) <= (event.step or 0)]
+        kept.append(event)
+    return kept
+
+
+def _note(run: Run, found: Finding, when: float) -> None:
+    record, message = run.record, plain(found.message[:1000])
+    if found.event == "recovered":
+        if record.troubles.pop(found.ends or "ok", None) is None:
+            return
+    elif found.event == "stalled":
+        if "stalled" in record.troubles:
+            return
+        waited = record.facts.stall_after or record.patience
+        record.stalled_at, record.stalled_since = found.step, when - waited
+        record.troubles["stalled"] = message
+    elif found.event != "spike":
+        record.troubles[found.event] = message
+    run.note(when, found.event, step=found.step, message=message)
