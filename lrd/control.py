@@ -169,6 +169,11 @@ class Control:
         return self._requester.change(command, patience)
 
 
+def curve_of(control: Control, run: str | None = None) -> protocol.Curve:
+    """For lrctl's charts. It is no part of the public API, since a curve's form may change."""
+    return control._curve(run)
+
+
 def _fill(command: protocol.Command, options: Mapping[str, Any]) -> float | None:
     """Put the caller's keywords into `command`, and return the time-out if one was given."""
     known = (_Timing if isinstance(command, protocol.Timed) else _Options).__optional_keys__

@@ -45,20 +45,20 @@ _COMMON: list[_Decorator] = [
 
 class _Change(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        # A negative value deserves its own refusal, not "no such option".
+        # click would read the -1e-4 of `lrctl set -1e-4` as an option. Pass it on as the value instead.
         if args and _NEGATIVE.match(args[0]):
             args = [*args[1:], "--", args[0]]
         return super().parse_args(ctx, args)
 
 
-def _change(name: str, *own: _Decorator) -> Callable[[Callable[..., Reply]], click.Command]:
+def _change(name: str, *options: _Decorator) -> Callable[[Callable[..., Reply]], click.Command]:
     def make(send: Callable[..., Reply]) -> click.Command:
         def run(runs: tuple[str, ...], as_json: bool, no_wait: bool, **options: Any) -> None:
             send_to_each(
                 runs, lambda control: send(control, wait=not no_wait, **options), as_json, no_wait=no_wait
             )
 
-        for decorator in reversed([*own, *_COMMON]):
+        for decorator in reversed([*options, *_COMMON]):
             run = decorator(run)
         return click.command(name, cls=_Change, help=send.__doc__)(run)
 

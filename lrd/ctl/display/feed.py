@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from lrd.control import Control
+from lrd.control import Control, curve_of
 from lrd.protocol import Curve, RunSummary, Status
 
 _REFRESH_SECONDS = 1.0
@@ -25,6 +25,8 @@ class News(NamedTuple):
 
 
 class Feed:
+    """Keeps `news` fresh. One thread runs `keep_looking`, and the drawing thread only reads `news`."""
+
     def __init__(self, control: Control, run: str | None, every: bool) -> None:
         self.news = News()
         self._control, self._named, self._every = control, run, every
@@ -41,7 +43,7 @@ class Feed:
             # A run that has just ended stays on the screen. The list has the latest first.
             name = self._shown if not running and any(r.run == self._shown for r in runs) else runs[0].run
         self._shown = name
-        return OneRun(self._control.status(name), self._control._curve(name))
+        return OneRun(self._control.status(name), curve_of(self._control, name))
 
     def keep_looking(self, tell: Callable[[], None]) -> None:
         """For a thread of its own, so that a silent daemon holds up neither a key nor a resize."""

@@ -9,6 +9,7 @@ from statistics import fmean
 from rich.text import Text
 
 from lrd._text import plain, rate_text
+from lrd.control import curve_of
 from lrd.ctl.display import render
 from lrd.ctl.display.panels import changes, legend, panels
 from lrd.ctl.host.sandbox import Sandbox
@@ -31,6 +32,8 @@ _MEAN_OF = 100
 
 
 class Story:
+    """Plays the demo in a sandbox, on the main thread, and prints each step."""
+
     def __init__(self, box: Sandbox) -> None:
         self._began = time.monotonic()
         self._box = box
@@ -80,7 +83,7 @@ class Story:
         self._step = int(self._box.until("the trainer", lambda: self._box.read(self._trainer, "the trainer")))
         control = self._box.control
         self._box.until("a report", lambda: control.runs() and control.status().step >= self._step)
-        recent = [p for p in control._curve().points if self._step - _MEAN_OF < p.step <= self._step]
+        recent = [p for p in curve_of(control).points if self._step - _MEAN_OF < p.step <= self._step]
         loss = fmean(point.loss for point in recent if point.loss is not None)
         line = f"step {self._step:5,}   rate {rate_text(recent[-1].lr)}   mean loss {loss:.2f}"
         self._say(f"  {line}", "dim")
@@ -96,7 +99,7 @@ class Story:
         self._box.until("the file to apply", lambda: self._box.control.status().source == "file")
 
     def _draw(self) -> None:
-        curve = self._box.control._curve()
+        curve = curve_of(self._box.control)
         width = min(self._console.width, 110)
         self._console.print()
         for line in panels(curve, width, 18, self._console.encoding):
