@@ -28,6 +28,7 @@ _COMMANDS = {
         "path": ("looks", "Print a run's signal file."),
         "watch": ("watch", "Follow a run live."),
         "plot": ("plot", "Draw rate and loss into a picture."),
+        "curve": ("curve", "Print rate and loss as CSV or JSON."),
         "export": ("looks", "Print the changes, for attach(replay=...)."),
     },
     "Files (no daemon needed)": {

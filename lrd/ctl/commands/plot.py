@@ -9,12 +9,12 @@ import click
 from lrd._errors import Refused
 from lrd._pictures import picture_format
 from lrd._text import plain
-from lrd.control import Control
-from lrd.ctl.commands.options import run_option
+from lrd.ctl.commands.curve import fetch
+from lrd.ctl.commands.options import runs_option
 
 
 @click.command()
-@run_option
+@runs_option
 @click.option(
     "--output",
     required=True,
@@ -22,25 +22,26 @@ from lrd.ctl.commands.options import run_option
     metavar="FILE.png",
     help="The picture to write (.png, .svg or .pdf).",
 )
-def plot(run: str | None, output: str) -> None:
-    """Draw a run's scheduled rate, the rate it used and its loss, with each change labelled.
+def plot(runs: tuple[str, ...], output: str) -> None:
+    """Draw a run's rate, its loss and its other recorded values, with each change and event labelled.
 
-    It works for finished runs too, and needs matplotlib. The loss comes from hook.record_loss(loss).
+    Several runs are drawn over each other. It works for finished runs too, and needs matplotlib. The values
+    come from hook.record(loss=..., grad_norm=...).
     """
     path = Path(os.path.expanduser(output))  # noqa: PTH111 (Path's raises for an unknown user)
     kind = picture_format(path)
     if find_spec("matplotlib") is None:
         raise Refused("plot needs matplotlib", "Install it: pip install matplotlib")
-    with Control(run) as control:
-        status = control.status()
-        curve = control._curve(status.run)
-    if not curve.points:
-        raise Refused(f"{status.run} has reported no update to this daemon", "Try again once it has.")
-    from lrd.ctl.display.picture import picture
+    found = fetch(runs)
+    from lrd.ctl.display import overlay, picture
 
-    data = picture(status, curve, kind)
+    data = (
+        picture.saved(lambda: overlay.figure(found), kind)
+        if len(found) > 1
+        else picture.picture(*found[0], kind)
+    )
     try:
         path.write_bytes(data)
     except OSError as error:
         raise Refused(f"cannot write {plain(output)} ({error.strerror})", "Choose another path.") from None
-    click.echo(f"{status.run}: saved {plain(output)}")
+    click.echo(f"{', '.join(status.run for status, _ in found)}: saved {plain(output)}")

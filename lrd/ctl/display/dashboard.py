@@ -4,14 +4,13 @@ import time
 
 from rich.console import Console, Group, RenderableType
 from rich.segment import Segment, SegmentLines
-from rich.table import Table
 from rich.text import Text
 
 from lrd._errors import Unreachable
-from lrd._text import rate_text, span
-from lrd.ctl.display import panels, render
+from lrd._text import rate_text
+from lrd.ctl.display import panels, render, vitals
 from lrd.ctl.display.feed import News, OneRun, View
-from lrd.protocol import RunSummary, Status
+from lrd.protocol import RunSummary
 
 _Lines = list[list[Segment]]
 
@@ -65,7 +64,7 @@ def _trouble(news: News) -> Text:
 def _runs(console: Console, runs: list[RunSummary], width: int, height: int) -> _Lines:
     shown = min(len(runs), max(height, 1))
     while True:
-        table = render.runs_table(runs[:shown])
+        table = render.runs_table(runs[:shown], width)
         lines = (_wrapped if width >= _WHOLE_TABLE else _cropped)(console, table, width)
         if shown < len(runs):
             lines += _cropped(console, Text(f"and {len(runs) - shown:,} more: lrctl runs"), width)
@@ -77,7 +76,9 @@ def _runs(console: Console, runs: list[RunSummary], width: int, height: int) -> 
 def _one_run(console: Console, view: OneRun, width: int, height: int, recent: bool) -> _Lines:
     status, curve = view
     problems = [render.problem(problem) for problem in status.problems[:_MOST_PROBLEMS]]
-    head = _cropped(console, Group(render.headline(status), _figures(view), *problems), width)
+    head = _cropped(
+        console, Group(render.headline(status), _figures(view), *render.alarm(status), *problems), width
+    )
     spare = height - len(head)
     details = _details(console, view, width, spare - max(_GOOD_CHART_HEIGHT, spare * 2 // 3))
     if width < panels.SMALLEST[0] or spare - len(details) < panels.SMALLEST[1]:
@@ -91,7 +92,10 @@ def _details(console: Console, view: OneRun, width: int, wanted: int) -> _Lines:
     status, curve = view
     beside = width >= _TWO_COLUMNS and bool(curve.marks)
     left = width // 2 if beside else width
-    chain, coming = render.chain(status), _coming(status, most=max(1, min(3, wanted - len(status.chain) - 2)))
+    chain, coming = (
+        render.chain(status),
+        render.coming(status, most=max(1, min(3, wanted - len(status.chain) - 2))),
+    )
     chain.show_header = wanted > len(status.chain) + 6
     lines = _cropped(console, chain, left - 2 * beside) + _cropped(console, coming, left - 2 * beside)
     rows = wanted if beside else wanted - len(lines)
@@ -109,38 +113,14 @@ def _figures(view: OneRun) -> Text:
     status, curve = view
     parts = [f"{rate_text(status.lr)} from {status.source}"]
     last = next((p for p in reversed(curve.points) if p.loss is not None or p.non_finite), None)
-    if last is not None:
+    if loss := vitals.figure(status, "loss"):
+        parts.append(f"loss {loss}")
+    elif last is not None:  # a daemon or a trainer of release 0.1.0 has the loss only in the curve
         parts.append("loss NaN or inf" if last.non_finite else f"loss {last.loss:.4g}")
-    if status.state == "running" and (pace := status.step_seconds):
-        parts.append(f"{pace:.3g} s a step" if pace > 1 else f"{1 / pace:,.{int(pace > 0.1)}f} steps/s")
+    parts += vitals.other_figures(status)
     line = Text(f"{'lr':{len(status.run) + 2}}{', '.join(parts)}")
     line.highlight_words(["loss NaN or inf"], "bold red")
     return line
-
-
-def _coming(status: Status, most: int) -> Table:
-    events: list[tuple[int, str]] = []
-    for override in status.overrides:
-        name = f"{override.text.partition(' --')[0]} ({override.id})"
-        if override.state in ("pending", "scheduled"):
-            events.append((override.start or status.step, f"{name} starts"))
-        if override.ramp_end is not None and override.ramp_end >= status.step:
-            events.append((override.ramp_end, f"{name} ends its ramp"))
-        if override.end is not None:
-            events.append((override.end, f"{name} ends"))
-    if status.total_steps is not None and status.total_steps > status.step and status.state == "running":
-        events.append((status.total_steps, "the run's planned end"))
-    rows = [
-        [render.text("  next" * (not index), "yellow"), f"step {step:,}{_eta(status, step)}: {what}"]
-        for index, (step, what) in enumerate(sorted(events)[:most])
-    ]
-    return render.table(["", ""], rows)
-
-
-def _eta(status: Status, step: int) -> str:
-    if status.state != "running" or not status.step_seconds or step <= status.step:
-        return ""
-    return f", in {span((step - status.step) * status.step_seconds)}"
 
 
 def _wrapped(console: Console, content: RenderableType, width: int) -> _Lines:

@@ -11,12 +11,19 @@ from rich.text import Text
 from lrd._text import rate_text
 from lrd.ctl.display import chart, render
 from lrd.ctl.display.series import Series, Stroke, series, values
-from lrd.protocol import Curve, Mark
+from lrd.protocol import Curve, Event, Mark
 
 SMALLEST = 30, 8  # width and height
 _MARGIN = 9  # for the labels on the left
 _RECENT_POINTS = 200  # a run reports at least a point a second, and the daemon thins only older ones
 _MOST_LINES = 8  # earlier changes get only a tick, or their lines would bury the curves
+
+_LANDMARKS = {
+    "diverged": ("!", "red"),
+    "stalled": ("S", "red"),
+    "resumed": ("<", "blue"),
+    "rewound": ("<", "blue"),
+}
 
 
 class _Axis(NamedTuple):
@@ -43,11 +50,11 @@ def panels(curve: Curve, width: int, height: int, encoding: str, recent: bool = 
     if recent and len(curve.points) > _RECENT_POINTS:
         points = curve.points[-_RECENT_POINTS:]
         earlier = sum(mark.step <= points[0].step for mark in curve.marks)
-        curve = Curve(curve.run, points, curve.marks[earlier:])
+        curve = Curve(curve.run, points, curve.marks[earlier:], events=curve.events)
     data = series(curve, 4 * width)
     if not values(data.used):
         return [Text("No update has been reported yet.", "dim")]
-    frame = _Frame(*data.steps, width, curve.marks, earlier)
+    frame = _Frame(*data.steps, width, curve.marks, earlier, curve.events)
     if not values(data.loss) and not data.non_finite:
         hint = Text(" " * _MARGIN + " For the loss, call hook.record_loss(loss).", "dim")
         return [frame.top(), *_rate(data, frame, height - 4)[1:], hint]
@@ -64,6 +71,9 @@ def legend(curve: Curve, encoding: str) -> Text:
         parts += [Text("━ loss", "green"), Text("┃ spike", "yellow")]
     if any(point.non_finite for point in curve.points):
         parts.append(Text("x NaN/inf", "red"))
+    for kind, (symbol, colour) in _LANDMARKS.items():
+        if any(event.event == kind for event in curve.events):
+            parts.append(Text(f"{symbol} {kind}", colour))
     return Text("  ").join(parts)
 
 
@@ -87,6 +97,7 @@ class _Frame(NamedTuple):
     width: int
     marks: Sequence[Mark]
     earlier: int  # how many changes lie to the left of the chart
+    events: Sequence[Event]
 
     def share(self, step: int) -> float:
         return chart.share(step, self.left, self.right)
@@ -99,6 +110,16 @@ class _Frame(NamedTuple):
             for _, piece in groupby(line, lambda point: point[1] is None)
         )
         return [chart.Stroke(piece, colour, symbol) for piece in pieces if piece]
+
+    def landmarks(self) -> list[chart.Stroke]:
+        """Rollbacks and trouble, along a panel's foot."""
+        return [
+            chart.Stroke(
+                [(self.share(event.step), 0)], _LANDMARKS[event.event][1], _LANDMARKS[event.event][0]
+            )
+            for event in self.events
+            if event.event in _LANDMARKS and event.step is not None and event.step >= self.left
+        ]
 
     def draw(
         self, strokes: list[chart.Stroke], axis: _Axis, rows: int, names: Callable[[list[float]], list[str]]
@@ -158,7 +179,7 @@ def _rate(data: Series, frame: _Frame, rows: int) -> list[Text]:
     used = dict(data.used)
     overruled: Stroke = [(step, rate) for step, rate in data.scheduled if rate != used[step]]
     strokes = frame.strokes(overruled, axis, "default", "·") + frame.strokes(data.used, axis, "cyan")
-    return frame.draw(strokes, axis, rows, lambda rates: list(map(rate_text, rates)))
+    return frame.draw(strokes + frame.landmarks(), axis, rows, lambda rates: list(map(rate_text, rates)))
 
 
 def _loss(data: Series, frame: _Frame, rows: int) -> list[Text]:

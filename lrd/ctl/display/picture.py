@@ -2,8 +2,9 @@
 
 import io
 import math
+import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -11,16 +12,28 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from lrd._text import rate_text
+from lrd.ctl.display import vitals
 from lrd.ctl.display.render import label
-from lrd.ctl.display.series import Series, Stroke, series, values
-from lrd.protocol import Curve, Mark, Status
+from lrd.ctl.display.series import Series, Stroke, is_wide, series, values
+from lrd.protocol import Curve, Event, Mark, Status
 
-_WIDTH, _CHARTS_HEIGHT, _ROW_HEIGHT = 9.0, 5.2, 0.19  # inches
+WIDTH, _CHARTS_HEIGHT, _ROW_HEIGHT = 9.0, 5.2, 0.19  # inches
 _BADGE_CHARACTERS = 90  # how many fit across the chart
 _ROW_CHARACTERS = 112
 _MOST_ROWS = 100
-_POINTS = 512  # stretches of one length, or the noise would seem to change along the run
+POINTS = 512  # stretches of one length, or the noise would seem to change along the run
 _BLUE, _GREEN, _PURPLE, _RED, _GREY = "#1668b8", "#1a7f4b", "#8a3ea8", "#d1242f", "#777777"
+_ORANGE, _BROWN = "#d9730d", "#7a5c2e"
+METRIC_HEIGHT, MOST_METRICS = 1.3, 17
+LANDMARKS = {  # each event's symbol and colour
+    "spike": ("^", _ORANGE),
+    "diverged": ("D", _RED),
+    "non_finite": ("X", _RED),
+    "stalled": ("s", _RED),
+    "recovered": ("o", _GREEN),
+    "resumed": ("<", "black"),
+    "rewound": ("<", _BLUE),
+}
 _SETTINGS = {
     "text.parse_math": False,  # a reason is plain text
     "svg.fonttype": "none",
@@ -33,68 +46,102 @@ _SETTINGS = {
 
 
 def picture(status: Status, curve: Curve, kind: str) -> bytes:
+    return saved(lambda: figure(status, curve), kind)
+
+
+def saved(draw: Callable[[], Figure], kind: str) -> bytes:
     # "default" first, since a matplotlibrc may hand all text to TeX.
     with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         buffer = io.BytesIO()
-        figure(status, curve).savefig(buffer, format=kind)
+        draw().savefig(buffer, format=kind)
         return buffer.getvalue()
 
 
 def figure(status: Status, curve: Curve) -> Figure:
-    data, rows = series(curve, _POINTS), _rows(curve.marks)
+    data, rows = series(curve, POINTS), _shortened([*_rows(curve.marks), *_event_rows(curve.events)])
     has_loss = bool(values(data.loss) or data.non_finite)
-    heights = [_CHARTS_HEIGHT * (1 if has_loss else 0.65), _ROW_HEIGHT * (len(rows) + 1)]
-    page = Figure(figsize=(_WIDTH, sum(heights)), dpi=110, layout="constrained")
+    metrics = list(data.metrics.items())[:MOST_METRICS]
+    shares = ([_CHARTS_HEIGHT / 2] * 2 if has_loss else [_CHARTS_HEIGHT * 0.65]) + [METRIC_HEIGHT] * len(
+        metrics
+    )
+    heights = [sum(shares), _ROW_HEIGHT * (len(rows) + 1)]
+    page = Figure(figsize=(WIDTH, sum(heights)), dpi=110, layout="constrained")
     grid = page.add_gridspec(2, 1, height_ratios=heights, hspace=0)
     upper, lower = page.add_subfigure(grid[0]), page.add_subfigure(grid[1])
-    charts = list(upper.subplots(1 + has_loss, 1, sharex=True, squeeze=False)[:, 0])
-    title = f"{status.run}: {status.state}, step {status.step:,}" + ", no loss recorded" * (not has_loss)
-    charts[0].set_title(title, loc="left", fontweight="bold", pad=24 if rows else 8)
+    charts = list(upper.subplots(len(shares), 1, sharex=True, squeeze=False, height_ratios=shares)[:, 0])
+    state = ", ".join(filter(None, [vitals.state(status), vitals.trouble(status)]))
+    title = f"{status.run}: {state}, step {status.step:,}" + ", no loss recorded" * (not has_loss)
+    charts[0].set_title(title, loc="left", fontweight="bold", pad=24 if curve.marks else 8)
     _rate(charts[0], data)
     if has_loss:
         _loss(charts[1], data)
-    for axes in charts:
+    for axes, (name, line) in zip(charts[1 + has_loss :], metrics, strict=True):
+        axes.plot(*xy(line), color=_BROWN, linewidth=1, marker=dot(line))
+        value_axis(axes, vitals.title(name), values(line))
+    _landmarks(charts, charts[has_loss], curve.events)
+    for axes in charts[: 1 + has_loss]:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=1.5, borderpad=0)
     upper.align_ylabels()
-    left, right = data.steps
-    charts[-1].set(xlabel="step", xlim=(left - (right - left) / 100, right + (right - left) / 100))
-    charts[-1].xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
-    charts[-1].xaxis.set_major_formatter("{x:,.0f}")
+    step_axis(charts[-1], *data.steps)
     _number(charts, curve.marks)
     for index, row in enumerate(rows):
         lower.text(0.03, 1 - (index + 0.5) / (len(rows) + 1), row, family="monospace", size=9, va="top")
     return page
 
 
+def step_axis(axes: Axes, left: int, right: int) -> None:
+    axes.set(xlabel="step", xlim=(left - (right - left) / 100, right + (right - left) / 100))
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+
+
 def _rate(axes: Axes, data: Series) -> None:
-    axes.plot(*_xy(data.scheduled), color=_GREY, linestyle="--", linewidth=1.3, label="scheduled")
-    axes.plot(*_xy(data.used), color=_BLUE, linewidth=2, label="used", marker=_dot(data.used), clip_on=False)
-    peak = max(values(data.used, data.scheduled), default=0) or 1
-    if data.rate_knee:
-        decades = range(math.floor(math.log10(data.rate_knee)), math.floor(math.log10(peak)) + 1)
+    axes.plot(*xy(data.scheduled), color=_GREY, linestyle="--", linewidth=1.3, label="scheduled")
+    axes.plot(*xy(data.used), color=_BLUE, linewidth=2, label="used", marker=dot(data.used), clip_on=False)
+    rate_axis(axes, max(values(data.used, data.scheduled), default=0), data.rate_knee)
+
+
+def rate_axis(axes: Axes, peak: float, knee: float | None) -> None:
+    peak = peak or 1
+    if knee:
+        decades = range(math.floor(math.log10(knee)), math.floor(math.log10(peak)) + 1)
         axes.set_yscale("symlog", linthresh=10.0 ** decades[0], linscale=len(decades) / 8)
         multiples = (1, 3) if len(decades) < 4 else (1,)
         axes.set_yticks([0, *(m * 10.0**d for d in decades[:: 1 + len(decades) // 8] for m in multiples)])
-    axes.set(ylabel="learning rate", ylim=(0, peak * (1.6 if data.rate_knee else 1.08)))
+    axes.set(ylabel="learning rate", ylim=(0, peak * (1.6 if knee else 1.08)))
     axes.yaxis.set_major_formatter(lambda rate, _: _short(rate))
 
 
 def _loss(axes: Axes, data: Series) -> None:
     if data.highest_loss != data.loss:
-        axes.plot(*_xy(data.highest_loss), color=_GREEN, alpha=0.45, linewidth=0.8, label="highest")
-    axes.plot(*_xy(data.loss), color=_GREEN, linewidth=1.3, label="mean", marker=_dot(data.loss))
+        axes.plot(*xy(data.highest_loss), color=_GREEN, alpha=0.45, linewidth=0.8, label="highest")
+    axes.plot(*xy(data.loss), color=_GREEN, linewidth=1.3, label="mean", marker=dot(data.loss))
     if data.non_finite:
         top, across = [0.97] * len(data.non_finite), axes.get_xaxis_transform()
         axes.plot(data.non_finite, top, "x", color=_RED, transform=across, label="NaN or inf")
-    if data.loss_log:
+    value_axis(axes, "loss", values(data.loss, data.highest_loss))
+
+
+def value_axis(axes: Axes, name: str, numbers: list[float]) -> None:
+    if is_wide(numbers):
         axes.set_yscale("log")
         low, high = axes.get_ylim()
         if high < 1000 * low:
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if high < 30 * low else (1, 3)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.set_ylabel("loss")
+    axes.set_ylabel("\n".join(textwrap.wrap(name, 16, max_lines=3, placeholder="…")))
+
+
+def _landmarks(charts: Sequence[Axes], labelled: Axes, events: Sequence[Event]) -> None:
+    """A symbol at the foot of one chart for each event, and for all but spikes a line through every chart."""
+    for kind, (symbol, colour) in LANDMARKS.items():
+        if steps := [event.step or 0 for event in events if event.event == kind]:
+            foot, across = [0.0] * len(steps), labelled.get_xaxis_transform()
+            labelled.plot(steps, foot, symbol, color=colour, transform=across, label=kind, clip_on=False)
+            for axes in charts if kind != "spike" else ():
+                axes.vlines(steps, 0, 1, colour, ":", linewidth=1, transform=axes.get_xaxis_transform())
 
 
 def _number(charts: Sequence[Axes], marks: Sequence[Mark]) -> None:
@@ -141,14 +188,23 @@ def _rows(marks: Sequence[Mark]) -> list[str]:
         step = f"{mark.step:,}".rjust(len(f"{marks[-1].step:,}"))
         rates = f"{rate_text(mark.previous_lr):>8} → {rate_text(mark.lr):8}"
         row = f"{number:{len(str(len(marks)))}}  step {step}  {rates}  {label(mark)}"
-        rows.append(row if len(row) <= _ROW_CHARACTERS else row[: _ROW_CHARACTERS - 1] + "…")
+        rows.append(row)
+    return rows
+
+
+def _event_rows(events: Sequence[Event]) -> list[str]:
+    return [f"step {e.step or 0:,}  {vitals.landmark(e)}" for e in events if e.event != "spike"]
+
+
+def _shortened(rows: list[str]) -> list[str]:
+    rows = [row if len(row) <= _ROW_CHARACTERS else row[: _ROW_CHARACTERS - 1] + "…" for row in rows]
     if len(rows) > _MOST_ROWS:
         half = _MOST_ROWS // 2
         rows[half:-half] = [f"… {len(rows) - _MOST_ROWS:,} more: `lrctl history` lists them"]
     return rows
 
 
-def _xy(line: Stroke) -> tuple[list[int], list[float]]:
+def xy(line: Stroke) -> tuple[list[int], list[float]]:
     return [step for step, _ in line], [math.nan if value is None else value for _, value in line]
 
 
@@ -158,5 +214,5 @@ def _short(rate: float) -> str:
     return f"{float(digits):g}e{int(exponent)}" if rate else "0"
 
 
-def _dot(line: Stroke) -> str:
+def dot(line: Stroke) -> str:
     return "o" if len(values(line)) == 1 else ""

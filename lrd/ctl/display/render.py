@@ -11,13 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from lrd._text import plain, rate_text, span
+from lrd.ctl.display import vitals
 from lrd.protocol import Event, LinkStatus, Mark, OverrideStatus, RunSummary, Status
 
 NO_RUNS = "No run has made an update yet."
 
 _STYLES = {
     **dict.fromkeys(("running", "applied", "active", "recovered"), "green"),
-    **dict.fromkeys(("pending", "scheduled", "outranked", "accepted", "spike"), "yellow"),
+    **dict.fromkeys(("pending", "scheduled", "outranked", "accepted", "spike", "paused"), "yellow"),
     **dict.fromkeys(("lost", "refused", "diverged", "non_finite", "stalled"), "red"),
 }
 
@@ -74,11 +75,39 @@ def label(mark: Mark) -> str:
 
 
 def headline(status: Status) -> Text:
-    parts = [f"step {status.step:,}"]
+    parts = [f"step {status.step:,}" + (f" of {status.total_steps:,}" if status.total_steps else "")]
     if status.framework is not None and status.framework_step is not None:
         parts[0] += f" ({status.framework} step {status.framework_step:,})"
-    parts += [f"{status.ranks} ranks"] * (status.ranks > 1) + [f"heard {ago(status.silent_seconds)}"]
-    return Text.assemble(text(status.run, "bold"), "  ", word(status.state), text(", " + ", ".join(parts)))
+    parts += ["healthy"] * (status.health == "ok" and status.state == "running" and status.loss is not None)
+    parts += [f"{status.ranks} ranks"] * (status.ranks > 1)
+    left, updated = vitals.time_until(status, status.total_steps), vitals.last_update(status)
+    parts += filter(None, [vitals.pace(status), left and f"done in about {left}"])
+    parts.append(f"last update {updated}" if updated else f"heard {ago(status.silent_seconds)}")
+    return Text.assemble(text(status.run, "bold"), "  ", _state(status), text(", " + ", ".join(parts)))
+
+
+def alarm(status: Status) -> list[Text]:
+    """While the run is in trouble: the numbers, and what to try."""
+    return [text(f"{status.health}: {status.health_message}", "bold red")] if status.health_message else []
+
+
+def coming(status: Status, most: int) -> Table:
+    events: list[tuple[int, str]] = []
+    for override in status.overrides:
+        name = f"{override.text.partition(' --')[0]} ({override.id})"
+        if override.state in ("pending", "scheduled"):
+            events.append((override.start or status.step, f"{name} starts"))
+        if override.ramp_end is not None and override.ramp_end >= status.step:
+            events.append((override.ramp_end, f"{name} ends its ramp"))
+        if override.end is not None:
+            events.append((override.end, f"{name} ends"))
+    if status.total_steps is not None and status.total_steps > status.step and status.state == "running":
+        events.append((status.total_steps, "the run's planned end"))
+    rows = []
+    for index, (step, what) in enumerate(sorted(events)[:most]):
+        when = f", in {wait}" if (wait := vitals.time_until(status, step)) else ""
+        rows.append([text("  next" * (not index), "yellow"), f"step {step:,}{when}: {what}"])
+    return table(["", ""], rows)
 
 
 def chain(status: Status) -> Table:
@@ -107,9 +136,11 @@ def problem(message: str) -> Text:
 
 
 def status_page(status: Status) -> Group:
-    width = len(status.run) + 2
+    width = max(len(status.run) + 2, 5 if status.metrics else 0)
     parts: list[RenderableType] = [
         headline(status),
+        *alarm(status),
+        *_figures(status, width),
         text(f"{'lr':{width}}{rate_text(status.lr)} from {status.source}"),
         "",
         chain(status),
@@ -123,19 +154,36 @@ def status_page(status: Status) -> Group:
             for o in status.overrides
         )
         parts += ["", table(["  OVERRIDE", "VIA", "STATE", ""], overrides)]
+    if (ahead := coming(status, 3)).rows:
+        parts += ["", ahead]
     if status.problems:
         parts += ["", *map(problem, status.problems)]
     return Group(*parts)
 
 
-def runs_table(runs: Sequence[RunSummary]) -> Table:
-    rows = (
-        [r.run, word(r.state), f"{r.step:,}", rate_text(r.lr), r.source, str(r.ranks), ago(r.silent_seconds)]
-        for r in runs
-    )
-    return table(
-        ["RUN", "STATE", "STEP", "RATE", "FROM", "RANKS", "HEARD"], rows, right=["STEP", "RANKS"], wraps=0
-    )
+def runs_table(runs: Sequence[RunSummary], width: int | None = None) -> Table:
+    """A column that no run fills is left out, and so are the least needed of a table that is too wide."""
+    columns: dict[str, list[Text | str | None]] = {
+        "RUN": [r.run for r in runs],
+        "STATE": [_state(r) for r in runs],
+        "STEP": [f"{r.step:,}" for r in runs],
+        "RATE": [rate_text(r.lr) for r in runs],
+        "FROM": [r.source for r in runs],
+        "LOSS": [vitals.figure(r, "loss") for r in runs],
+        "NORM": [vitals.figure(r, "grad_norm") for r in runs],
+        "RANKS": [str(r.ranks) for r in runs],
+        "PACE": [vitals.pace(r) for r in runs],
+        "LEFT": [vitals.time_until(r, r.total_steps) for r in runs],
+        "UPDATED": [vitals.last_update(r) or ago(r.silent_seconds) for r in runs],
+    }
+    shown = {name: [cell or "-" for cell in cells] for name, cells in columns.items() if any(cells)}
+    widths = {name: max(len(name), *map(len, cells)) + 2 for name, cells in shown.items()}
+    widths["RUN"] = min(widths.get("RUN", 0), 18)  # a longer name wraps
+    room = width or (console().width if sys.stdout.isatty() else 10_000)
+    for name in "RANKS", "PACE", "NORM", "FROM", "LEFT":
+        if sum(widths[kept] for kept in shown) - 2 > room:
+            shown.pop(name, None)
+    return table(list(shown), zip(*shown.values(), strict=True), right=["STEP", "RANKS"], wraps=0)
 
 
 def history_table(events: Sequence[Event]) -> Table:
@@ -157,6 +205,21 @@ def history_table(events: Sequence[Event]) -> Table:
         detail = "; ".join(filter(None, [detail, refusal]))
         rows.append([time, "" if event.step is None else f"{event.step:,}", word(event.event), detail])
     return table(["TIME", "STEP", "EVENT", ""], rows, right=["STEP"])
+
+
+def _state(run: vitals.Run) -> Text:
+    return Text(", ").join(word(one) for one in (vitals.state(run), vitals.trouble(run)) if one)
+
+
+def _figures(status: Status, width: int) -> list[Text]:
+    if not status.metrics:
+        return []
+    line = text(
+        f"{'loss ':{width}}"
+        + ", ".join([vitals.figure(status, "loss") or "-", *vitals.other_figures(status)])
+    )
+    line.highlight_words(["NaN or inf"], "bold red")
+    return [line]
 
 
 def _note(link: LinkStatus, path: str) -> str:

@@ -21,6 +21,7 @@ class Series(NamedTuple):
     non_finite: list[int]
     rate_knee: float | None  # the rate axis is logarithmic above this, and linear down to 0
     loss_log: bool
+    metrics: dict[str, Stroke]  # the other recorded names, the gradient norm first
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -47,6 +48,7 @@ def series(curve: Curve, most: int) -> Series:
     peak = max(values(_line(used), scheduled), default=0)
     knee = max(lowest, peak / 1e12, 1 / _HUGE) if max(lowest, 1 / _HUGE) * _WIDE_RATE < peak else None
     losses = values(loss, highest) or [0]
+    names = sorted({n for point in points for n in point.metrics}, key=lambda n: (n != "grad_norm", n))
     return Series(
         _line(used),
         scheduled,
@@ -54,8 +56,14 @@ def series(curve: Curve, most: int) -> Series:
         highest,
         [point.step for point in points if point.non_finite],
         knee,
-        loss_log=0 < min(losses) * _WIDE_LOSS < max(losses),
+        loss_log=is_wide(losses),
+        metrics={n: _line({p.step: p.metrics[n] for p in points if n in p.metrics}) for n in names},
     )
+
+
+def is_wide(numbers: list[float]) -> bool:
+    """Whether they call for a logarithmic axis."""
+    return bool(numbers) and 0 < min(numbers) * _WIDE_LOSS < max(numbers)
 
 
 def values(*lines: Stroke) -> list[float]:

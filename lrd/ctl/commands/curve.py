@@ -1,0 +1,62 @@
+"""`lrctl curve`, and fetching curves for it and for `lrctl plot`."""
+
+import csv
+import math
+import sys
+from collections.abc import Sequence
+
+import click
+
+from lrd._errors import Refused
+from lrd._text import plain
+from lrd.control import Control
+from lrd.ctl.commands.options import json_option, print_json, runs_option
+from lrd.ctl.commands.several import names_meant
+from lrd.protocol import Curve, Status
+
+_COLUMNS = "run", "step", "lr", "scheduled", "loss", "highest_loss", "non_finite"
+
+
+def fetch(given: Sequence[str]) -> list[tuple[Status, Curve]]:
+    """The runs meant. Among several, one with no update yet is left out."""
+    with Control() as control:
+        statuses = list(map(control.status, names_meant(control, given, looking=True))) or [control.status()]
+        runs = [(status, control._curve(status.run)) for status in statuses]
+    if not (drawn := [(status, curve) for status, curve in runs if curve.points]):
+        who = "none of these runs has reported an" if len(runs) > 1 else f"{statuses[0].run} has reported no"
+        raise Refused(f"{who} update to this daemon", "Try again once it has.")
+    for status, curve in runs:
+        if not curve.points:
+            click.echo(f"warning: {status.run} has reported no update, and is left out", err=True)
+    return drawn
+
+
+@click.command()
+@runs_option
+@json_option
+def curve(runs: tuple[str, ...], as_json: bool) -> None:
+    """Print a run's rate, loss and other recorded values as CSV, or with its changes and events as JSON.
+
+    A row stands for a stretch of steps, and ends at `step`. With --json, each run is one object on a line.
+
+    \b
+      lrctl curve --run 'sweep-*' > sweep.csv
+    """
+    curves = [one for _, one in fetch(runs)]
+    if as_json:
+        for one in curves:
+            print_json(one)
+        return
+    names = list(dict.fromkeys(name for one in curves for point in one.points for name in point.metrics))
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    table.writerow([*_COLUMNS, *map(_header, names)])
+    for one in curves:
+        for p in one.points:
+            loss = math.nan if p.loss is None and p.non_finite else p.loss
+            own = [one.run, p.step, p.lr, p.scheduled, loss, p.highest_loss, int(p.non_finite)]
+            table.writerow([*own, *map(p.metrics.get, names)])
+
+
+def _header(name: str) -> str:
+    """A recorded name must not pass for one of the fixed columns, nor for a spreadsheet's formula."""
+    return plain(f"recorded {name}" if name in _COLUMNS or name.lstrip()[:1] in "=+-@" else name)

@@ -1,0 +1,67 @@
+"""Several runs in one picture, a colour for each. For `lrctl plot --run a --run b`."""
+
+from collections.abc import Sequence
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from lrd.ctl.display import picture, vitals
+from lrd.ctl.display.series import Series, Stroke, series, values
+from lrd.protocol import Curve, Status
+
+_LEGEND_ROW = 0.2  # inches
+
+
+def figure(runs: Sequence[tuple[Status, Curve]]) -> Figure:
+    data = [series(curve, picture.POINTS) for _, curve in runs]
+    names = list(dict.fromkeys(name for one in data for name in one.metrics))[: picture.MOST_METRICS]
+    panels = {"learning rate": [one.used for one in data]}
+    if any(values(one.loss) for one in data):
+        panels["loss"] = [one.loss for one in data]
+    heights = [2.4] * len(panels) + [picture.METRIC_HEIGHT] * len(names)
+    titles = [*panels, *map(vitals.title, names)]
+    lines = [*panels.values(), *([one.metrics.get(name, []) for one in data] for name in names)]
+    size = picture.WIDTH + 2, max(sum(heights) + 0.6, _LEGEND_ROW * (len(runs) + 7))
+    page = Figure(figsize=size, dpi=110, layout="constrained")
+    charts = page.subplots(len(lines), 1, sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    colours = matplotlib.color_sequences["tab10"]
+    styles = [
+        {"color": colours[index % 10], "linestyle": ["-", "--", "-.", ":"][index // 10 % 4]}
+        for index in range(len(runs))
+    ]
+    for axes, title, strokes in zip(charts, titles, lines, strict=True):
+        for line, style in zip(strokes, styles, strict=True):
+            axes.plot(*picture.xy(line), linewidth=1.3, marker=picture.dot(line), **style)
+        if axes is charts[0]:
+            knee = min(filter(None, (one.rate_knee for one in data)), default=None)
+            picture.rate_axis(axes, max(values(*strokes), default=0), knee)
+        else:
+            picture.value_axis(axes, title, values(*strokes))
+
+    handles, labels = (
+        list(charts[0].lines),
+        [f"{s.run} ({vitals.trouble(s) or vitals.state(s)})" for s, _ in runs],
+    )
+    marked = charts["loss" in panels]
+    for kind, (symbol, _) in picture.LANDMARKS.items():
+        places = [
+            (event.step or 0, _height(one, "loss" in panels, event.step or 0), style["color"])
+            for (_, curve), one, style in zip(runs, data, styles, strict=True)
+            for event in curve.events
+            if event.event == kind and kind != "spike"
+        ]
+        if places:
+            steps, levels, inks = zip(*places, strict=True)
+            marked.scatter(steps, levels, 50, inks, marker=symbol, edgecolors="black", zorder=3)
+            handles += marked.plot([], [], symbol, color="white", markeredgecolor="black")
+            labels.append(kind)
+    page.legend(handles, labels, loc="outside right upper", frameon=False)
+    page.align_ylabels()
+    picture.step_axis(charts[-1], min(one.steps[0] for one in data), max(one.steps[1] for one in data))
+    return page
+
+
+def _height(data: Series, of_loss: bool, step: int) -> float:
+    """The run's last known value at `step`, so that a mark sits on its own line."""
+    line: Stroke = data.loss if of_loss else data.used
+    return (values([point for point in line if point[0] <= step]) or values(line)[:1] or [float("nan")])[-1]
