@@ -23,7 +23,7 @@ def figure(runs: Sequence[tuple[Status, Curve]]) -> Figure:
     lines = [*panels.values(), *([one.metrics.get(name, []) for one in data] for name in names)]
     size = picture.WIDTH + 2, max(sum(heights) + 0.6, _LEGEND_ROW * (len(runs) + 7))
     page = Figure(figsize=size, dpi=110, layout="constrained")
-    charts = page.subplots(len(lines), 1, sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    charts = list(page.subplots(len(lines), 1, sharex=True, squeeze=False, height_ratios=heights)[:, 0])
     colours = matplotlib.color_sequences["tab10"]
     styles = [
         {"color": colours[index % 10], "linestyle": ["-", "--", "-.", ":"][index // 10 % 4]}
