@@ -15,6 +15,7 @@ from msgspec import Struct
 _RISE = 0.25  # of the best loss; a smaller rise is never a divergence
 _SETBACK = 8  # a warm restart goes back to a loss of the last 7/8 of the run, and a divergence further
 _NORM_GROWTH, _NORM_GROWTH_UNPROVEN, _NORM_LEAP = 3.5, 10.0, 20.0
+_YOUNG = 250  # steps; a fall that is over sooner may be no more than the first swing of a GAN
 _PROGRESS = 0.04  # of all that the loss has fallen; less than this is a stall
 
 
@@ -45,36 +46,42 @@ class Limit(NamedTuple):
 
 def loss_limit(past: Sequence[Level], start: float, noise: Noise) -> Limit | None:
     """None while too little is known."""
+    if len(past) < 3:
+        return None
     now, best = past[-1], min(past, key=_loss)
     margin = noise.margin(best.loss)
-    if has_descended(past, start, noise):
-        calm = _last_near(past, best.loss + margin / 2)
+    calm = _last_near(past, best.loss + margin / 2)
+    sudden, young = calm.age >= past[-3].age, calm.age < _YOUNG
+    # A slow rise counts only from a settled, positive loss: a critic's may well climb back to 0.
+    if has_descended(past, start, noise) and (sudden or (best.loss > 0 and not young)):
         earlier = [level for level in past if now.age / _SETBACK <= level.age <= calm.age] or [calm]
         swing = _swing(earlier)  # a loss that has risen and healed may rise a little higher the next time
         limit = max(earlier, key=_loss).loss + swing * 0.75
-        if best.loss > start / 3 > 0:
+        if sudden and best.loss > start / 3 > 0:
             # Most of this loss cannot be trained away, as in a language model. No restart adds half to it.
             later = (level.loss for level in earlier if level.age >= calm.age / 2)
             limit = min(limit, max([best.loss * 1.45 + swing, *later]))
-        return Limit(best, max(limit, best.loss + margin))
-    if len(past) < 8:
-        return None
+        return Limit(best, max(limit, best.loss + margin * (5 if young else 1)))
+
     # A GAN's or a policy's loss may drift anywhere. Only a leap far out of its range means trouble.
-    earlier = [level for level in past[:-3] if level.age >= now.age / _SETBACK] or [now]
+    short = len(past) < 8
+    earlier = [level for level in (past if short else past[:-3]) if level.age >= now.age / _SETBACK] or [now]
     low, high = min(earlier, key=_loss), max(earlier, key=_loss)
-    return Limit(high, high.loss + 3 * (high.loss - low.loss) + 2 * noise.margin(high.loss))
+    if low.loss <= 0 <= high.loss:  # a loss that hovers at 0 has no scale to judge a leap by
+        return None
+    return Limit(high, high.loss + 3 * (high.loss - low.loss) + noise.margin(high.loss) * (8 if short else 2))
 
 
 def has_descended(past: Sequence[Level], start: float, noise: Noise) -> bool:
-    """Whether training drives this loss down: it fell clearly, for a while, and with no big swing."""
+    """Whether training drives this loss down: it fell clearly, and with no big swing."""
     best = min(past, key=_loss)
     fall = start - best.loss
-    if fall <= max(0.1 * abs(start), 3 * noise.loss / math.sqrt(noise.points)):
+    if fall <= max(0.1 * abs(start), 5 * noise.loss / math.sqrt(noise.points)):
         return False
     calm = _last_near(past, best.loss + noise.margin(best.loss) / 2)
     # An explosion in the first steps is forgotten once the run is eight times as old.
     earlier = [level for level in past if calm.age / _SETBACK <= level.age <= calm.age]
-    return calm.age >= 250 and len(earlier) >= 4 and fall > 2 * _swing(earlier)
+    return len(earlier) >= (3 if calm.age < _YOUNG else 4) and fall > 2 * _swing(earlier)
 
 
 def norm_runaway(past: Sequence[Level], start: float, noise: Noise) -> Level | None:
@@ -100,11 +107,11 @@ def norm_runaway(past: Sequence[Level], start: float, noise: Noise) -> Level | N
     foot, top = (low.norm * (now.norm / low.norm) ** share for share in (0.3, 0.75))
     left = next(level.age for level in reversed(known) if level.norm <= foot)
     on_the_way = list(takewhile(lambda level: level.norm < top, (old for old in known if old.age > left)))
-    if len(on_the_way) < 2 and growth < _NORM_LEAP:
+    if len(on_the_way) < (2 if noise.points > 1 else 3) and growth < _NORM_LEAP:
         return None
-    if has_descended(past, start, noise):
+    if has_descended(past, start, noise) and _last_near(past, best + noise.margin(best) / 2).age >= _YOUNG:
         return low
-    flat = max(known, key=_loss).loss - min(known, key=_loss).loss < noise.margin(best)
+    flat = max(known, key=_loss).loss - min(known, key=_loss).loss < _RISE * abs(best)
     return low if flat and growth >= _NORM_GROWTH_UNPROVEN and len(known) >= 16 else None
 
 

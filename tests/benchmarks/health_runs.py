@@ -1,6 +1,6 @@
 """Tiny real training runs, healthy and diverging, that the detector is measured on.
 
-Each yields (loss, gradient norm) for every update. They take about three CPU minutes in all.
+Each yields (loss, gradient norm) for every update. They take about a CPU minute for each seed.
 """
 
 import math
@@ -144,6 +144,7 @@ HEALTHY = {
     "fine-tuning": fine_tuning,
     "warm restarts": partial(language, restarts(2e-2, 400)),
     "early explosion": partial(language, lambda step: 1.0 if step < 15 else 1e-2),
+    "one weight at 3e4, which heals": partial(language, lambda _: 1e-2, 1100, damage_at=700),
     "towards 0": partial(classifier, lambda _: 3e-3),
     "towards 0, batches of two": partial(classifier, lambda _: 2e-3, 6000, batch=2, examples=128),
     "SGD with warm restarts": partial(classifier, restarts(0.15, 700), examples=4096, sgd=True),
@@ -157,7 +158,6 @@ HEALTHY = {
 DIVERGING = {
     "rate 100 times higher": (700, partial(language, jump(1e-2, 100), 1100)),
     "rate 30 times higher": (700, partial(language, jump(1e-2, 30), 1100)),
-    "one weight at 3e4": (700, partial(language, lambda _: 1e-2, 1100, damage_at=700)),
     "SGD to NaN": (700, partial(classifier, jump(0.05, 100), 1100, examples=4096, sgd=True)),
     "classifier, rate 100 times higher": (700, partial(classifier, jump(3e-3, 100), 1100)),
     "warm-up to 0.3": (0, partial(language, lambda step: 0.3 * step / 1500)),

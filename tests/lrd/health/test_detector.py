@@ -81,6 +81,17 @@ def test_a_run_that_explodes_at_once_and_stays_there_has_diverged():
     assert events(then([], (1, 2.3, None), (400, 1e6, None))) == ["diverged"]
 
 
+@pytest.mark.parametrize("steps", [100, 200, 300])
+def test_a_young_run_can_diverge(steps):
+    for loss in lambda step: 2.2, lambda step: 2.2 + 2 * 0.98**step:
+        young = [(step, loss(step), None) for step in range(steps)]
+        assert events(then(young, (200, 7.9, None)))[-1] == "diverged"
+
+
+def test_a_policys_loss_may_leave_zero():
+    assert "diverged" not in events(then([], (500, 0.0, 0.3), (500, 0.01, 0.3)))
+
+
 def test_a_rollback_in_a_log_ends_the_divergence():
     assert events([*then(calm(), (200, 7.9, 0.3)), *calm(2500)[1500:]]) == ["spike", "diverged", "recovered"]
 
