@@ -1,10 +1,11 @@
 """The `lrd` command."""
 
 import os
+import signal
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import click
 
@@ -40,40 +41,38 @@ def main(signals: Path | None, listen: str | None, log_format: str) -> None:
 
     from lrd._net.endpoint import home
     from lrd._net.process import raise_open_file_limit
+    from lrd.daemon.outlets.stream import LogStream
     from lrd.daemon.server import Server
 
     if sys.stderr is None:  # started with 2>&-
         sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
-    _configure_log(console=log_format == "console" or (log_format == "auto" and sys.stderr.isatty()))
+    _ignore_stray_signals()
+    stream = LogStream(sys.stderr.fileno())
+    _configure_log(stream, console=log_format == "console" or (log_format == "auto" and sys.stderr.isatty()))
     raise_open_file_limit()
     os.umask(0o077)
     try:
         with ExitStack() as cleanup:
             Server(home(), (signals or home() / "signals").absolute(), listen, cleanup).serve()
     except (LrdError, OSError) as error:
-        click.echo(f"error: {plain(str(error))}", err=True)
+        stream.write(f"error: {plain(str(error))}\n")
         sys.exit(1)
     except Exception:
         structlog.get_logger().exception("daemon_failed")
         sys.exit(1)
+    finally:
+        stream.close()
 
 
-class _ForgivingStream:
-    """A log that cannot be written (a full disk, a closed pipe) must not stop the daemon."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> None:
-        with suppress(OSError, ValueError):
-            self._stream.write(text)
-            self._stream.flush()
-
-    def flush(self) -> None:
-        pass
+def _ignore_stray_signals() -> None:
+    # SLURM warns a whole job of its end with one of these, and log rotation sends them too. Unlike SIG_IGN,
+    # a handler is not passed on to programs that the daemon starts.
+    for number in signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(number, lambda number, frame: None)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # under `stty tostop`, logging would suspend `lrd &`
 
 
-def _configure_log(console: bool) -> None:
+def _configure_log(stream: Any, console: bool) -> None:
     import structlog
 
     def as_plain_text(logger: object, method: str, event: Any) -> Any:
@@ -88,7 +87,6 @@ def _configure_log(console: bool) -> None:
         if console
         else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     )
-    stream: Any = _ForgivingStream(sys.stderr)
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,

@@ -21,6 +21,7 @@ from lrd.daemon.net.transport import Message, Peer, Transport
 from lrd.daemon.operators import Operators, failure
 from lrd.daemon.outlets.log import log_event
 from lrd.daemon.registry import Registry
+from lrd.daemon.signals.errands import Errands
 from lrd.daemon.signals.files import SignalFiles
 from lrd.daemon.signals.watcher import Watcher
 from lrd.daemon.store.home import JOURNAL_NAME, HomeLock
@@ -31,6 +32,7 @@ from lrd.daemon.trainers import Trainers
 log = structlog.get_logger()
 
 _TICK_SECONDS = 1.0
+_START_SECONDS = 1.0
 _SCAN_GAP_SECONDS = 0.02  # the least time between rescans, however many events come
 # A trainer sends its changes again until they are saved, so they can wait and share one commit.
 _SAVE_DELAY_SECONDS = 0.1
@@ -38,6 +40,7 @@ _SAVE_DELAY_SECONDS = 0.1
 # sleeps briefly, so that it handles several reports each time it wakes.
 _CROWD = 300
 _GATHER_SECONDS = 0.004
+_FILE_EVENT, _ERRAND_DONE = b"f", b"e"  # why another thread wakes the main loop
 
 
 class Server:
@@ -50,8 +53,9 @@ class Server:
         self._transport = cleanup.enter_context(closing(Transport(home, listen)))
         self._wake_read, self._wake_write = os.pipe()
         os.set_blocking(self._wake_write, False)
-        self._watcher = cleanup.enter_context(closing(Watcher(signals, self._wake)))
-        self._files = SignalFiles(signals)
+        self._errands = Errands(partial(self._wake, _ERRAND_DONE))
+        self._watcher = Watcher(signals, partial(self._wake, _FILE_EVENT), self._errands)
+        self._files = SignalFiles(signals, self._errands)
         self._registry = Registry(self._journal, time.time(), outlets=[log_event])
         self._trainers = Trainers(self._registry, self._files, self._transport.send)
         self._operators = Operators(self._registry, self._trainers, self._files, self._describe)
@@ -69,14 +73,16 @@ class Server:
                 signal.signal(number, self._stop)
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         self._run_timers()
+        self._errands.finish_all(_START_SECONDS)  # so that the signals folder is there, and watched
         log.info("daemon_ready", version=__version__, home=str(self._home), listen=self._transport.listen)
         self._notifier.send("READY=1")
         while not self._stopping:
             self._routine = True
             for source, _ in poller.poll(math.ceil(1000 * max(0.0, self._next_timer() - time.monotonic()))):
                 if source == self._wake_read:
-                    os.read(self._wake_read, 4096)
-                    self._scan_at = self._scanned + _SCAN_GAP_SECONDS
+                    if _FILE_EVENT in os.read(self._wake_read, 4096):
+                        self._scan_at = self._scanned + _SCAN_GAP_SECONDS
+                    _survive(self._hear_files)
                 else:
                     for message in self._transport.receive(source):
                         self._dispatch(message)
@@ -97,9 +103,9 @@ class Server:
     def _stop(self, number: int, frame: object) -> None:
         self._stopping = True
 
-    def _wake(self) -> None:
+    def _wake(self, why: bytes) -> None:
         with suppress(BlockingIOError):
-            os.write(self._wake_write, b"!")
+            os.write(self._wake_write, why)
 
     def _next_timer(self) -> float:
         feed_at = self._fed + (self._notifier.watchdog_seconds or math.inf)
@@ -129,10 +135,15 @@ class Server:
         self._trainers.tick()
         self._registry.evict(time.time())
         self._transport.keep_bound()
+        self._files.note_concerns()
 
     def _scan(self) -> None:
         self._watcher.watch(self._trainers.scan_files())
-        self._registry.save()
+
+    def _hear_files(self) -> None:
+        self._errands.finish()
+        if self._trainers.hear_files():
+            self._registry.save()
 
     def _dispatch(self, message: Message) -> None:
         peer, body = message.peer, message.body
@@ -181,6 +192,7 @@ class Server:
             journal_problem=self._journal.write_problem or self._journal.loss,
             watch_problem=self._watcher.problem,
             capabilities=protocol.CAPABILITIES,
+            signal_problems=self._files.concerns,
         )
 
 

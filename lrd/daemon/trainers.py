@@ -112,12 +112,11 @@ class Trainers:
             run.note(now, "retired", step=hello.facts.step, via="file", message=retired)
         self._hang_up(run)
         self._files.scan(run, starting=starting)
-        if run.file_problem:
-            warnings.append(run.file_problem)
         clock = time.monotonic()
         self._connections[run] = _Connection(peer, clock, clock, warnings=tuple(warnings))
         self._runs[peer] = run
         self.changed(run)
+        self.hear_files()
         return run
 
     def report(self, peer: Peer, report: Report) -> Run | None:
@@ -161,7 +160,9 @@ class Trainers:
         for run in list(self._behind):
             connection, record = self._connections[run], run.record
             if connection.revision != record.revision:
-                if not self._tell(connection, run.snapshot(connection.warnings)):
+                if self._files.is_awaited(run) or not self._tell(
+                    connection, run.snapshot(connection.warnings)
+                ):
                     continue
                 connection.revision, connection.warnings = record.revision, ()
             if connection.saved != record.head:
@@ -216,12 +217,23 @@ class Trainers:
             self._registry.touch(run)
 
     def scan_files(self) -> list[Path]:
-        """Read every connected run's signal file, and return those with a path of their own."""
+        """Have every connected run's signal file read, and return those with a path of their own."""
         scanned = self._files.scan_all(self._connections)
-        for run in scanned:
+        self.hear_files()
+        return [Path(run.record.signal_file) for run in scanned if not self._files.holds(run)]
+
+    def hear_files(self) -> bool:
+        """Take what the signal files that have been read did to their runs. True if that needs a commit."""
+        changed = False
+        for run, warnings in self._files.take_news():
+            connection = self._connections[run]
+            connection.warnings += warnings
+            if warnings and connection.revision == run.record.revision:
+                run.revise()  # only a new snapshot can carry them
             if run.unsaved.record:
                 self.changed(run)
-        return [Path(run.record.signal_file) for run in scanned if not self._files.holds(run)]
+                changed = True
+        return changed
 
     def drop_peer(self, peer: Peer, why: str) -> None:
         if run := self._runs.get(peer):

@@ -141,6 +141,8 @@ class Pong(Struct, frozen=True):
     watch_problem: str | None
     v: int = VERSION
     capabilities: tuple[str, ...] = ()
+    signal_problems: tuple[str, ...] = ()  # a few signal files that hang, are misnamed, or are open to others
+    steady_time: float | None = None  # on a clock that nobody can set
 
 
 class Forgotten(Struct, frozen=True):

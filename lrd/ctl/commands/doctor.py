@@ -66,6 +66,8 @@ def _examine() -> Iterator[Finding]:
         yield checks.watching(signals, pong)
     elif pong is not None:
         yield from checks.hearsay(pong)
+    for problem in pong.signal_problems if pong else ():
+        yield failed("signal file", problem, "`lrctl path --run NAME` prints the file that a run obeys.")
 
 
 def _daemon(endpoint: Endpoint) -> tuple[Finding, Pong | None]:

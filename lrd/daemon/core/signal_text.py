@@ -5,6 +5,7 @@ import re
 import shlex
 from collections import Counter
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
@@ -35,11 +36,12 @@ class SignalLine:
     follows: str | None  # the schedule file, not yet read
 
 
-def parse(text: str) -> list[SignalLine]:
+def parse(text: str, run: str | None = None) -> list[SignalLine]:
+    """`run` is the run that obeys the file. A pasted command may name it, but no other."""
     lines, seen = [], Counter[str]()
     for number, content in _contents(text):
         try:
-            request = _from_json(content) if content.startswith("{") else _from_words(content)
+            request = _from_json(content) if content.startswith("{") else _from_words(content, run)
             draft = draft_of(request)
         except Refused as refusal:
             raise refusal._at(f"line {number}") from None
@@ -90,10 +92,12 @@ def _from_json(content: str) -> protocol.AnyTimed:
     return _request(kind, fields)
 
 
-def _from_words(content: str) -> protocol.AnyTimed:
+def _from_words(content: str, run: str | None = None) -> protocol.AnyTimed:
     if label := _LABEL.match(content):
         content = content[label.end() :]
     words = _split(content)
+    if words[:1] == ["$"]:  # a prompt that was pasted too
+        words = words[1:]
     if words[:1] and words[0].lower() == "lrctl":
         words = words[1:]
     if not words:
@@ -109,6 +113,12 @@ def _from_words(content: str) -> protocol.AnyTimed:
         raise Refused(f"unknown command {quoted(words[0])}", f"{suggest(command, _COMMANDS)} {_HOW}")
     kind, argument = _COMMANDS.get(command, _COMMANDS["set"])
     values, fields = _options(words)
+    meant = fields.pop("run", [])
+    if meant and run is not None and not any(fnmatchcase(run, name) for name in meant):
+        raise Refused(
+            f"it is meant for {quoted(meant[0])}, and this is the signal file of {run}",
+            "Leave --run out, or write it to the file that `lrctl path --run NAME` prints.",
+        )
     if len(values) != 1:
         raise Refused(f"it takes one value, and has {len(values)}: {quoted(content)}", _HOW)
     if "to" in fields and kind is not protocol.Cooldown:
@@ -143,11 +153,17 @@ def _options(words: list[str]) -> tuple[list[str], dict[str, Any]]:
             values.append(word)
         elif name in _FLAGS and not equals:
             fields[name[2:].replace("-", "_")] = True
-        elif name not in _VALUED:
+        elif name in ("--no-wait", "--json"):
+            continue  # in a pasted command, these and --timeout only say how lrctl answers
+        elif name not in _VALUED and name not in ("--run", "--timeout"):
             raise Refused(f"unknown option {quoted(word)}", suggest(name, sorted(_VALUED | _FLAGS)))
-        elif (given := value if equals else next(rest, None)) is None or name[2:] in fields:
+        elif (given := value if equals else next(rest, None)) is None or (
+            name != "--run" and name[2:] in fields
+        ):
             raise Refused(f"{name} takes one value", _HOW)
-        else:
+        elif name == "--run":
+            fields.setdefault("run", []).append(given)
+        elif name != "--timeout":
             fields[name[2:]] = given
     return values, fields
 

@@ -47,7 +47,12 @@ class Questions:
                 return self._path(question.run)
             case protocol.GetStatus():
                 run = yield from self._up_to_date(question.run)
-                problems = (journal.write_problem, journal.loss, self._describe().watch_problem)
+                problems = (
+                    journal.write_problem,
+                    journal.loss,
+                    self._describe().watch_problem,
+                    *self._files.problems(run),
+                )
                 return views.status(run, [problem for problem in problems if problem], time.time())
             case protocol.GetHistory():
                 run = yield from self._up_to_date(question.run)

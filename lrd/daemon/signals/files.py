@@ -1,46 +1,33 @@
-"""Reading signal files: waiting until one is settled, applying it, and retiring it."""
+"""Keeping a run in line with its signal file: waiting until it is settled, applying it, and retiring it.
 
-import dataclasses
-import hashlib
-import os
-import pwd
+Nothing here touches a file. `reading` does, as an errand, so a hung mount holds up only the files on it.
+"""
+
+import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
-import structlog
-
 from lrd._errors import Refused
-from lrd._files import read_regular
-from lrd._text import decode, plain
-from lrd.chain._door import to_data
-from lrd.config._door import load_followed
-from lrd.daemon.core import signal_text
+from lrd._text import plain
 from lrd.daemon.core.file_lines import put_in_force
 from lrd.daemon.core.run import Record, Run
-from lrd.daemon.core.signal_text import SignalLine
+from lrd.daemon.signals import reading as disk
+from lrd.daemon.signals.errands import Errands
+from lrd.daemon.signals.reading import Content, Reading
 from lrd.protocol import refusal_text
 
-log = structlog.get_logger()
-
-MAX_BYTES = 64 * 1024
 SETTLE_SECONDS = 1.0
+_START_SECONDS = 1.0  # how long a run's first update may wait for its file; the trainer allows 2 s
+_SLOW_SECONDS, _HUNG_SECONDS = 0.5, 3.0
+_UNREAD = "written before "  # with a time, it stands for the digest of a file that hung when it was retired
 
 
-@dataclass(frozen=True)
-class Reading:
-    """What was at a signal file's path at one moment."""
-
-    data: bytes = b""
-    modified: float = 0.0
-    stamp: str | None = None  # changes with every write; None if there is no file
-    digest: str | None = None
-    owner: int | None = None
-    trouble: tuple[str, str] | None = None  # why it cannot be read: cause and remedy
-
-
-@dataclass
+@dataclass(eq=False)
 class _Sighting:
     """A reading, for as long as the file stays the same."""
 
@@ -49,29 +36,33 @@ class _Sighting:
     judged: object = None  # the run's groups and missing ranks when it was tried; new ones earn a new try
 
 
-def read(path: str) -> Reading:
-    try:
-        data, status = read_regular(Path(path), MAX_BYTES)
-    except (FileNotFoundError, NotADirectoryError):
-        return Reading()
-    except OSError as error:
-        trouble = Refused(f"it cannot be read ({error.strerror})", "Check its permissions.")
-    except ValueError as error:
-        trouble = error if isinstance(error, Refused) else Refused(str(error))
-    else:
-        digest = hashlib.blake2b(data, digest_size=12).hexdigest()
-        return Reading(data, status.st_mtime, f"{digest}/{status.st_mtime_ns}", digest, status.st_uid)
-    return Reading(stamp=str(trouble), digest=str(trouble), trouble=(trouble.cause, trouble.remedy))
+@dataclass(eq=False)
+class _Followed:
+    """One connected run's file. An errand's result counts only while the run still has the same one."""
+
+    path: str
+    starting: bool
+    awaited: float  # until when the run's first snapshot waits for the file
+    sighting: _Sighting | None = None
+    idle: bool = False  # known to have no file in the signals folder
+    lookalike: str | None = None
+    exposure: str | None = None
+    warnings: list[str] = field(default_factory=list)  # for the trainer to print
 
 
 class SignalFiles:
-    """Keeps each connected run in line with its signal file. Only the main thread uses it."""
+    """Keeps each connected run in line with its signal file. Only the main thread uses it.
 
-    def __init__(self, folder: Path) -> None:
+    Times are on the monotonic clock.
+    """
+
+    def __init__(self, folder: Path, errands: Errands | None = None) -> None:
         self.folder = folder
-        self._sightings: dict[Run, _Sighting] = {}
-        self._idle: set[Run] = set()  # known to have no file in the folder
-        self.next_settle = float("inf")  # on the monotonic clock
+        self.next_settle = math.inf  # when to scan again, even if no file changes
+        self.concerns: tuple[str, ...] = ()  # for `lrctl doctor`
+        self._errands = errands or Errands()
+        self._followed: dict[Run, _Followed] = {}
+        self._heard_of: set[Run] = set()
 
     def default_path(self, name: str) -> str:
         return str(self.folder / f"{name}.lr")
@@ -81,67 +72,83 @@ class SignalFiles:
         return run.record.signal_file == self.default_path(run.name)
 
     def forget(self, run: Run) -> None:
-        self._sightings.pop(run, None)
-        self._idle.discard(run)
+        self._followed.pop(run, None)
+        self._heard_of.discard(run)
 
     def scan_all(self, runs: Iterable[Run]) -> list[Run]:
-        """Scan each run that has a file or had one, and return those. One listing rules out the rest."""
-        self.next_settle = float("inf")
-        try:
-            listed = {f"{self.folder}/{name}" for name in os.listdir(self.folder)}  # noqa: PTH208 (for speed)
-        except OSError:
-            listed = None
-        scanned = [
-            run for run in runs if listed is None or run not in self._idle or run.record.signal_file in listed
-        ]
+        """Scan each run that has a file or had one, and return those. One listing covers the rest."""
+        self.next_settle = math.inf
+        scanned = [run for run in runs if run not in self._followed or not self._followed[run].idle]
         for run in scanned:
             self.scan(run)
+        self._errands.start("listing", partial(disk.names_in, self.folder), self._scan_listed)
         return scanned
 
     def scan(self, run: Run, *, starting: bool = False) -> None:
-        """Bring the run in line with its file.
+        """Have the file read. `take_news` tells when that has changed the run."""
+        path, clock = run.record.signal_file, time.monotonic()
+        if (followed := self._followed.get(run)) is None:
+            followed = self._followed[run] = _Followed(path, starting, clock + _START_SECONDS * starting)
+        if clock < followed.awaited:
+            self.next_settle = min(self.next_settle, followed.awaited)
+        self._errands.start((run, path), partial(disk.read, path), partial(self._take_reading, run, followed))
 
-        An editor may remove a file for a moment while it saves, so a missing file must settle first. A run
-        that is `starting` cannot wait for that.
-        """
-        reading, clock = read(run.record.signal_file), time.monotonic()
-        sighting = self._sightings.get(run)
-        if sighting is None or sighting.reading != reading:
-            if sighting is not None and run.record.file_stamp is None:
-                # A checkpoint remembers lines whose window has ended, so that they do not start again.
-                # This file has only just appeared, so the same line in it is a new request.
-                run.record.lines = {key: id_ for key, id_ in run.record.lines.items() if id_ in run.live}
-            self._idle.discard(run)
-            old = time.time() - reading.modified > SETTLE_SECONDS
-            at_rest = sighting is None and old and (starting or reading.stamp is not None)
-            sighting = self._sightings[run] = _Sighting(reading, clock + SETTLE_SECONDS * (not at_rest))
-        facts = run.record.facts
-        circumstances = (facts.groups, facts.missing_ranks)
-        if sighting.judged == circumstances:
-            return
-        if clock < sighting.settles and not _is_complete(reading):
-            self.next_settle = min(self.next_settle, sighting.settles)
-            return
-        sighting.judged = circumstances
-        self._judge(run, reading)
-        if reading.stamp is None and self.holds(run):
-            self._idle.add(run)
+    def is_awaited(self, run: Run) -> bool:
+        """Whether a run that is starting should wait a moment, so that its first update obeys its file."""
+        return run in self._followed and time.monotonic() < self._followed[run].awaited
+
+    def take_news(self) -> list[tuple[Run, tuple[str, ...]]]:
+        """Each run that its file has changed since the last call, with warnings for its trainer."""
+        news = [(run, tuple(self._followed[run].warnings)) for run in self._heard_of]
+        for run in self._heard_of:
+            self._followed[run].warnings.clear()
+        self._heard_of.clear()
+        return news
+
+    def problems(self, run: Run) -> list[str]:
+        """Why writing the file may have no effect, apart from what it says."""
+        if (followed := self._followed.get(run)) is None:
+            return []
+        path, problems = plain(followed.path), []
+        for key, what in (
+            ((run, followed.path), path),
+            (followed.sighting, f"a schedule that {path} names"),
+            ("listing" if followed.idle else None, plain(str(self.folder))),
+        ):
+            if (seconds := self._errands.seconds_busy(key)) > _HUNG_SECONDS:
+                problems.append(f"reading {what} has hung for {seconds:.0f} s. Check its mount; lrctl works")
+        if followed.lookalike:
+            problems.append(f"{plain(followed.lookalike)} is not read. To use it, rename it to {path}")
+        return problems
+
+    def note_concerns(self) -> None:
+        """List in `concerns` the first few runs whose file hangs, is misnamed, or is open to others."""
+        found = (
+            f"{run.name}: {text}"
+            for run, followed in self._followed.items()
+            if followed.exposure or not followed.idle
+            for text in filter(None, [followed.exposure, *self.problems(run)])
+        )
+        self.concerns = tuple(islice(found, 10))
 
     def retire(self, run: Run) -> str | None:
         """Take the run's file out of force, and say how."""
-        record = run.record
-        reading, path = read(record.signal_file), Path(record.signal_file)
+        record, path = run.record, run.record.signal_file
+        reading = self._read_now(run, path)
         record.file_stamp, run.file_problem = None, None
-        self.forget(run)
+        if followed := self._followed.get(run):  # a reading that is on its way is out of date
+            self._followed[run] = _Followed(path, False, 0.0, exposure=followed.exposure)
+        if reading is None:
+            record.ignored_digest = f"{_UNREAD}{time.time()}"
+            return f"the signal file {plain(path)} does not answer; what it holds now will be ignored"
         if reading.stamp is None:
             return None
-        if path.parent == self.folder:
-            try:
-                return f"the signal file is now {plain(str(path.replace(f'{path}.cleared')))}"
-            except OSError:
-                pass
+        if Path(path).parent == self.folder:
+            with suppress(TimeoutError):
+                if renamed := self._errands.briefly(partial(disk.set_aside, path)):
+                    return f"the signal file is now {plain(renamed)}"
         record.ignored_digest = reading.digest
-        return f"the signal file {plain(str(path))} is ignored until its content changes"
+        return f"the signal file {plain(path)} is ignored until its content changes"
 
     def inherit(self, run: Run, earlier: Record) -> str | None:
         """Keep the file of an earlier lineage of this name from steering `run`."""
@@ -156,66 +163,96 @@ class SignalFiles:
         return f"an earlier run named {run.name} left its signal file behind, so {how}"
 
     def is_left_behind(self, record: Record) -> bool:
-        """Whether that run applied a file in the signals folder, and nobody has written it since."""
+        """Whether that run applied a file in the signals folder, and no later write to it can be seen."""
         applied = record.file_stamp is not None and record.confirmed >= record.file_revision
-        in_folder = Path(record.signal_file).parent == self.folder
-        return applied and in_folder and read(record.signal_file).stamp == record.file_stamp
+        if not applied or Path(record.signal_file).parent != self.folder:
+            return False
+        reading = self._read_now(None, record.signal_file)
+        return reading is None or reading.stamp == record.file_stamp
 
-    def _judge(self, run: Run, reading: Reading) -> None:
-        record, path = run.record, plain(run.record.signal_file)
-        run.file_problem = None
-        if record.ignored_digest is not None:
-            if reading.digest == record.ignored_digest:
-                run.file_problem = f"{path} was retired by clear, and is ignored until its content changes"
-                return
-            record.ignored_digest, run.unsaved.record = None, True
-        if reading.stamp == record.file_stamp:
+    def _read_now(self, run: Run | None, path: str) -> Reading | None:
+        """None if the file is slow to answer. One that is known to hang is not waited for again."""
+        keys = [(run, path), "listing" if Path(path).parent == self.folder else None]
+        if max(map(self._errands.seconds_busy, keys)) < _SLOW_SECONDS:
+            with suppress(TimeoutError):
+                return self._errands.briefly(partial(disk.read, path))
+        return None
+
+    def _scan_listed(self, names: set[str] | None) -> None:
+        for run, followed in list(self._followed.items()) if names is None or names else ():
+            if followed.idle and (names is None or run.name in names):
+                self.scan(run)
+
+    def _take_reading(self, run: Run, followed: _Followed, reading: Reading) -> None:
+        """An editor may remove a file for a moment while it saves, so a missing file must settle first.
+
+        A run that is starting cannot wait for that.
+        """
+        if self._followed.get(run) is not followed:
             return
-        author = _user(reading.owner)
+        record, sighting, clock = run.record, followed.sighting, time.monotonic()
+        if sighting is None or sighting.reading != reading:
+            if sighting is not None and record.file_stamp is None:
+                # A checkpoint remembers lines whose window has ended, so that they do not start again.
+                # This file has only just appeared, so the same line in it is a new request.
+                record.lines = {key: id_ for key, id_ in record.lines.items() if id_ in run.live}
+            old = time.time() - reading.modified > SETTLE_SECONDS
+            at_rest = sighting is None and old and (followed.starting or reading.stamp is not None)
+            sighting = followed.sighting = _Sighting(reading, clock + SETTLE_SECONDS * (not at_rest))
+        if reading.exposure != followed.exposure:
+            followed.exposure = reading.exposure
+            self._announce(run, followed, reading.exposure)
+            self.note_concerns()
+        followed.lookalike = reading.lookalike
+        circumstances = (record.facts.groups, record.facts.missing_ranks)
+        if sighting.judged != circumstances:
+            if clock < sighting.settles and not disk.is_complete(reading):
+                self.next_settle = min(self.next_settle, sighting.settles)
+                self._announce(run, followed, None, final=True)
+            else:
+                sighting.judged = circumstances
+                self._judge(run, followed, sighting)
+        absent = reading.stamp is None and not reading.lookalike
+        followed.idle = absent and sighting.judged == circumstances and self.holds(run)
+
+    def _judge(self, run: Run, followed: _Followed, sighting: _Sighting) -> None:
+        record, reading = run.record, sighting.reading
+        run.file_problem = None
+        if (ignored := record.ignored_digest) is not None:
+            if ignored.startswith(_UNREAD) and reading.modified <= float(ignored.removeprefix(_UNREAD)):
+                ignored = reading.digest
+            record.ignored_digest = ignored if ignored == reading.digest else None
+            run.unsaved.record = True
+        if record.ignored_digest is not None:
+            path = plain(followed.path)
+            run.file_problem = f"{path} was retired by clear, and is ignored until its content changes"
+            self._announce(run, followed, run.file_problem if followed.starting else None, final=True)
+        elif reading.stamp == record.file_stamp:
+            self._announce(run, followed, None, final=True)
+        else:
+            work = partial(disk.interpret, reading, followed.path, run.name, set(record.lines))
+            self._errands.start(sighting, work, partial(self._apply, run, followed, sighting))
+
+    def _apply(self, run: Run, followed: _Followed, sighting: _Sighting, content: Content) -> None:
+        if self._followed.get(run) is not followed or followed.sighting is not sighting:
+            return
         try:
-            lines = [_with_schedule(line, record) for line in signal_text.parse(_text(reading))]
-            put_in_force(run, lines, reading.stamp, author, time.time())
+            if isinstance(content.lines, Refused):
+                raise content.lines
+            put_in_force(run, content.lines, sighting.reading.stamp, content.author, time.time())
+            run.file_problem = None
         except Refused as refusal:
-            run.file_problem = f"{path}: {refusal_text(refusal)}"
-            step = record.facts.step
+            message = run.file_problem = f"{plain(followed.path)}: {refusal_text(refusal)}"
+            step = run.record.facts.step
             run.note(
-                time.time(), "refused", None, via="file", step=step, author=author, message=run.file_problem
+                time.time(), "refused", None, via="file", step=step, author=content.author, message=message
             )
+        self._announce(run, followed, run.file_problem, final=True)
 
-
-def _text(reading: Reading) -> str:
-    if reading.trouble:
-        raise Refused(*reading.trouble)
-    return decode(reading.data, "surrogateescape")  # `signal_text` refuses a bad byte outside a comment
-
-
-def _is_complete(reading: Reading) -> bool:
-    """Whether it says something and ends in a newline. Anything else may be half written."""
-    try:
-        text = _text(reading)
-    except Refused:
-        return False
-    return text.endswith("\n") and any(line.strip()[:1] not in ("", "#") for line in text.split("\n"))
-
-
-def _with_schedule(line: SignalLine, record: Record) -> SignalLine:
-    """Read the file that a new `follow` line names. A line already in force keeps what it read."""
-    if line.follows is None or line.key in record.lines:
-        return line
-    try:
-        chain = load_followed(
-            Path(record.signal_file).parent / Path(line.follows).expanduser(),
-            tell=lambda note: log.warning("schedule_note", signal_file=record.signal_file, note=note),
-        )
-    except Refused as refusal:
-        raise refusal._at(f"line {line.number}") from None
-    except (ValueError, RuntimeError):
-        raise Refused(f"line {line.number}: {plain(line.follows)} is not a path") from None
-    return dataclasses.replace(line, draft=dataclasses.replace(line.draft, schedule=to_data(chain)))
-
-
-def _user(uid: int | None) -> str | None:
-    try:
-        return None if uid is None else pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"uid {uid}"
+    def _announce(self, run: Run, followed: _Followed, warning: str | None, *, final: bool = False) -> None:
+        """Leave word for `take_news`. After a `final` word, a starting run has nothing more to wait for."""
+        self._heard_of.add(run)
+        if warning:
+            followed.warnings.append(warning)
+        if final:
+            followed.awaited = 0.0

@@ -1,6 +1,5 @@
 """The daemon as a process: its home, its log, its end, and what it tells systemd."""
 
-import fcntl
 import json
 import os
 import pty
@@ -9,14 +8,13 @@ import signal
 import socket
 import subprocess
 import threading
-from pathlib import Path
 
 import pytest
-import zmq
 
 from lrd import Control
 from support.daemon import BIN, Daemon, lrctl
 from support.service import lrd, run, unprivileged
+from support.sick_host import SickHost
 from support.trainer import Trainer
 from support.waiting import until
 
@@ -187,26 +185,20 @@ def test_a_watchdog_meant_for_another_process_is_not_fed(manager, stopped_daemon
     assert manager.so_far() == ["READY=1", "STOPPING=1"]
 
 
-def test_a_stuck_main_loop_feeds_no_watchdog(manager, wrapped_daemon, home, tmp_path):
-    read_end, write_end = os.pipe()
-    fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, 4096)
-    daemon = wrapped_daemon(BIN / "lrd", stderr=write_end, **manager.environment)
+def test_a_stuck_main_loop_feeds_no_watchdog(manager, stopped_daemon, home, tmp_path):
+    host = SickHost(tmp_path / "host")
+    stopped_daemon.start(**manager.environment, **host.environment)
     healthy = Manager(f"@lrd-{os.urandom(8).hex()}")
     witness = Daemon(tmp_path / "witness", tmp_path / "witness.log")
     try:
-        with zmq.Context() as context, context.socket(zmq.DEALER) as client:
-            client.linger = 0
-            client.connect(f"ipc://{home}/lrd.sock")
-            for _ in range(200):  # each refusal is logged, and nobody reads the log
-                client.send(b"garbage")
-            until(lambda: "pipe" in Path(f"/proc/{daemon.process.pid}/wchan").read_text())
+        host.hang(home / "lock")
+        host.wait_until_caught()
         fed = len(manager.so_far())
         witness.start(**healthy.environment)
         until(lambda: healthy.heard.count("WATCHDOG=1") > 10)
         assert len(manager.so_far()) == fed
     finally:
-        for descriptor in read_end, write_end:
-            os.close(descriptor)
+        host.recover()
         witness.stop()
         healthy.close()
-    until(lambda: len(manager.heard) > fed)  # the pipe is closed, so the loop runs again
+    until(lambda: len(manager.heard) > fed)  # the home answers, so the loop runs again

@@ -1,0 +1,184 @@
+"""All that touches a signal file. Any of it may hang, so it runs as an errand, and it changes no run."""
+
+import dataclasses
+import grp
+import hashlib
+import os
+import pwd
+import stat
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import structlog
+
+from lrd._errors import Refused
+from lrd._files import read_regular
+from lrd._text import decode, plain
+from lrd.chain._door import to_data
+from lrd.config._door import load_followed
+from lrd.daemon.core import signal_text
+from lrd.daemon.core.signal_text import SignalLine
+
+log = structlog.get_logger()
+
+MAX_BYTES = 64 * 1024
+_WRONG_ENDINGS = ".lr.txt", ".lr.rtf", ".lr.lr", ".lr ", ".LR", ".txt"  # what editors and slips make of .lr
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What was at a signal file's path at one moment."""
+
+    data: bytes = b""
+    modified: float = 0.0
+    stamp: str | None = None  # changes with every write; None if there is no file
+    digest: str | None = None
+    owner: int | None = None
+    trouble: tuple[str, str] | None = None  # why it cannot be read: cause and remedy
+    lookalike: str | None = field(default=None, compare=False)  # a file that was probably meant to be it
+    exposure: str | None = field(default=None, compare=False)  # a warning, if others can write it
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a reading says, or why it is refused."""
+
+    author: str | None
+    lines: list[SignalLine] | Refused
+
+
+def read(path: str) -> Reading:
+    return dataclasses.replace(_read(path), exposure=_who_else_can_write(path))
+
+
+def _read(path: str) -> Reading:
+    try:
+        data, status = read_regular(Path(path), MAX_BYTES)
+    except (FileNotFoundError, NotADirectoryError):
+        return Reading(lookalike=_lookalike(path))
+    except OSError as error:
+        trouble = Refused(f"it cannot be read ({error.strerror})", "Check its permissions.")
+    except ValueError as error:
+        trouble = error if isinstance(error, Refused) else Refused(str(error))
+    else:
+        digest = hashlib.blake2b(data, digest_size=12).hexdigest()
+        return Reading(data, status.st_mtime, f"{digest}/{status.st_mtime_ns}", digest, status.st_uid)
+    return Reading(stamp=str(trouble), digest=str(trouble), trouble=(trouble.cause, trouble.remedy))
+
+
+def names_in(folder: Path) -> set[str] | None:
+    """The runs that have a signal file or a lookalike in `folder`. None if it cannot be listed."""
+    try:
+        files = os.listdir(folder)  # noqa: PTH208 (for speed)
+    except OSError:
+        return None
+    return {
+        file.removesuffix(end) for file in files for end in (".lr", *_WRONG_ENDINGS) if file.endswith(end)
+    }
+
+
+def set_aside(path: str) -> str | None:
+    """Rename the file, and return its new path. None if it cannot be."""
+    try:
+        return str(Path(path).replace(f"{path}.cleared"))
+    except OSError:
+        return None
+
+
+def is_complete(reading: Reading) -> bool:
+    """Whether it says something and ends in a newline. Anything else may be half written."""
+    try:
+        text = _text(reading)
+    except Refused:
+        return False
+    return text.endswith("\n") and any(line.strip()[:1] not in ("", "#") for line in text.split("\n"))
+
+
+def interpret(reading: Reading, path: str, run: str, in_force: Collection[str]) -> Content:
+    """Parse it, and read the file that each new `follow` line names. A line `in_force` keeps what it read."""
+    author = None if reading.owner is None else _user(reading.owner)
+    try:
+        lines = signal_text.parse(_text(reading), run)
+        return Content(
+            author, [line if line.key in in_force else _with_schedule(line, path) for line in lines]
+        )
+    except Refused as refusal:
+        return Content(author, refusal)
+
+
+def _who_else_can_write(path: str) -> str | None:
+    """A warning, if another account can write the file or put one in its place."""
+    for file in dict.fromkeys((Path(path), Path(os.path.realpath(path)))):  # a link, and what it points at
+        with suppress(OSError, ValueError):
+            folder = file.parent.stat()
+            if _is_private(folder):
+                continue
+            places = [file.parent, file] if file.exists() else [file.parent]
+            if len(places) == 2 and folder.st_mode & stat.S_ISVTX:
+                places = [file]  # in a folder such as /tmp, only its owner can replace a file
+            for place in places:
+                if who := _other_writer(place.stat()):
+                    return plain(
+                        f"{who} can steer this run, by writing to {place}. If that is not meant, keep the "
+                        "signal file in a folder that only you can write to."
+                    )
+    return None
+
+
+def _is_private(folder: os.stat_result) -> bool:
+    return folder.st_uid in (0, os.geteuid()) and not folder.st_mode & (stat.S_IXGRP | stat.S_IXOTH)
+
+
+def _other_writer(status: os.stat_result) -> str | None:
+    if status.st_mode & stat.S_IWOTH:
+        return "every user"
+    if status.st_mode & stat.S_IWGRP and (group := _shared_group(status.st_gid)):
+        return f"the group {group}"
+    return None if status.st_uid in (0, os.geteuid()) else f"the user {_user(status.st_uid)}"
+
+
+def _lookalike(path: str) -> str | None:
+    others = [path.removesuffix(".lr") + end for end in _WRONG_ENDINGS] if path.endswith(".lr") else []
+    return next(filter(os.path.isfile, others or [f"{path}.txt"]), None)
+
+
+def _text(reading: Reading) -> str:
+    if reading.trouble:
+        raise Refused(*reading.trouble)
+    return decode(reading.data, "surrogateescape")  # `signal_text` refuses a bad byte outside a comment
+
+
+def _with_schedule(line: SignalLine, path: str) -> SignalLine:
+    if line.follows is None:
+        return line
+    try:
+        chain = load_followed(
+            Path(path).parent / Path(line.follows).expanduser(),
+            tell=lambda note: log.warning("schedule_note", signal_file=path, note=note),
+        )
+    except Refused as refusal:
+        raise refusal._at(f"line {line.number}") from None
+    except (ValueError, RuntimeError):
+        raise Refused(f"line {line.number}: {plain(line.follows)} is not a path") from None
+    return dataclasses.replace(line, draft=dataclasses.replace(line.draft, schedule=to_data(chain)))
+
+
+@cache
+def _shared_group(gid: int) -> str | None:
+    """Its name, unless it holds the daemon's user alone: many systems give each user a group of their own."""
+    try:
+        group = grp.getgrgid(gid)
+    except KeyError:
+        return str(gid)
+    return None if {group.gr_name, *group.gr_mem} == {_user(os.geteuid())} else group.gr_name
+
+
+@cache
+def _user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"
