@@ -12,7 +12,7 @@ from lrd.protocol import run_name
 from lrd_client._hook import Hook, hook_of
 from lrd_client._run.arguments import checked, checked_chain
 from lrd_client._run.options import Options
-from lrd_client._torch.optimizers import hookable
+from lrd_client._torch.members import members_of
 
 
 def attach(
@@ -32,7 +32,8 @@ def attach(
     """Let `lrctl` and signal files change this optimizer's rate.
 
     Args:
-        optimizer: A torch optimizer, or a wrapper that has one as `.optimizer`.
+        optimizer: A torch optimizer, a wrapper around one, or a DeepSpeed engine. Or a list, dict or
+            container of them, which are then one run.
         chain: A `Chain` or a schedule file, if lrd is to own the rate. With none, your own scheduler or
             hand-written rates go on beneath the overrides.
         run: The run's name. Default: `LRD_RUN`, else the checkpoint's, else the script's.
@@ -49,7 +50,7 @@ def attach(
     Raises:
         lrd.Refused: An argument is bad. The optimizer, and any hook it has, are as they were.
     """
-    target = _steerable(optimizer) if manual else hookable(optimizer)
+    members = members_of(optimizer, manual=manual)
     given = checked(
         run=run,
         steps_per_epoch=steps_per_epoch,
@@ -60,7 +61,7 @@ def attach(
         replay=replay,
     )
     chain_file = plain(os.fspath(chain)) if isinstance(chain, str | os.PathLike) else None
-    chain, earlier = checked_chain(chain), hook_of(target)
+    chain, earlier = checked_chain(chain), hook_of(members.first)
     name = given["run"] or (earlier._name if earlier else os.environ.get("LRD_RUN") or None)
     options = Options(
         chain=chain,
@@ -73,13 +74,7 @@ def attach(
         replay=given["replay"],
         endpoint=_endpoint(),
     )
-    return Hook(target, options, process_group, earlier, hooked=not manual)
-
-
-def _steerable(optimizer: Any) -> Any:
-    if not getattr(optimizer, "param_groups", None):
-        raise Refused(f"a {type(optimizer).__name__} has no param_groups", "Pass the optimizer first.")
-    return optimizer
+    return Hook(members, options, process_group, earlier, manual=manual)
 
 
 def _endpoint() -> Endpoint | Refused:

@@ -10,7 +10,7 @@ from lrd.chain import Chain, Plateau
 from lrd_client._attach import attach
 from lrd_client._hook import Hook
 from lrd_client._run.arguments import CHECKS, checked, checked_chain
-from lrd_client._torch.optimizers import hookable
+from lrd_client._torch.members import members_of
 
 
 class Keywords(TypedDict, total=False):
@@ -57,7 +57,7 @@ class BaseCallback:
     ) -> Hook:
         """Attach. The framework's numbers count only where neither the keywords nor the chain give one."""
         try:
-            hookable(optimizer)
+            members_of(optimizer)
         except Refused as refusal:
             raise unsteerable(refusal.cause) from None
         known = {"start_step": start_step, "steps_per_epoch": steps_per_epoch, "total_steps": total_steps}

@@ -28,14 +28,15 @@ from lrd_client._run import resume
 from lrd_client._run.options import Options
 from lrd_client._run.session import Session
 from lrd_client._saved_hook import SavedHook
+from lrd_client._step.attachment import Attachment
 from lrd_client._step.stepper import Stepper
-from lrd_client._torch.compiler import uncompiled, uncompiled_hook
-from lrd_client._torch.optimizers import own_counter, register_first_post_hook, stepping_part
-from lrd_client._torch.pickling import carry_through_pickle
+from lrd_client._torch.compiler import uncompiled
+from lrd_client._torch.members import Members
+from lrd_client._torch.optimizers import own_counter
 from lrd_client._torch.rates import checked_rates
 from lrd_client._torch.readback import Readback, is_capturing
 
-_open: dict[int, "Hook"] = {}  # by the id of the optimizer
+_open: dict[int, "Hook"] = {}  # by the id of each optimizer
 
 
 def hook_of(optimizer: Any) -> "Hook | None":
@@ -43,47 +44,40 @@ def hook_of(optimizer: Any) -> "Hook | None":
 
 
 class Hook:
-    """Steers one optimizer. `attach` makes it. It closes itself at exit, or with its optimizer.
+    """Steers one run. `attach` makes it. It closes itself at exit, or with its optimizer.
 
     Call it from the thread that trains.
     """
 
     def __init__(
-        self, optimizer: Any, options: Options, process_group: Any, earlier: "Hook | None", *, hooked: bool
+        self, members: Members, options: Options, process_group: Any, earlier: "Hook | None", *, manual: bool
     ) -> None:
-        self._optimizer = weakref.ref(optimizer)
-        self._key = id(optimizer)
-        self._options, self._ranks = options, RankGroup(process_group, "hook")
+        self._members, self._options, self._ranks = members, options, RankGroup(process_group, "hook")
         self._pid = os.getpid()
-        self._hooked, self._closed = hooked, False
+        self._closed = False
         self._losses = Readback[None]()
-        stepped = stepping_part(optimizer)
-        self._stepper = stepper = Stepper(stepped, options.default_ratio(optimizer))
+        self._attachment = Attachment(members, manual=manual)
+        self._stepper = Stepper(members, options.default_ratio(members.first), self._attachment.notice_load)
         self._framework: tuple[str, Callable[[], int]] | None = None
         self._undo: list[Callable[[], object]] = []
 
-        stored = optimizer.param_groups[0].get(checkpoint.KEY)
-        saved = earlier._present() if earlier else resume.read_saved(stored)
-        loaded = bool(getattr(optimizer, "state", None))
-        state, parent = resume.resume(options, optimizer, resume.fresh(options, optimizer), saved, loaded)
+        stored = (resume.read_saved(carrier.stored) for carrier in self._attachment.carriers)
+        saved = earlier._present() if earlier else next(filter(None, stored), None)
+        loaded = bool(getattr(members.first, "state", None))
+        state, parent = resume.resume(options, members, resume.fresh(options, members), saved, loaded)
         options.baseline(
             state.base, list(state.ratios), Progress()
         )  # refuse before an earlier hook is closed
         if earlier is not None:
             earlier._let_go()
-        self._begin(optimizer, state, parent, earlier._session if earlier else None)
-        if hooked:
-            handles = [
-                stepped.register_step_pre_hook(uncompiled_hook(stepper.pre_hook)),
-                register_first_post_hook(stepped, uncompiled_hook(stepper.post_hook)),
-                optimizer.register_state_dict_post_hook(self._on_save, prepend=True),
-                optimizer.register_load_state_dict_post_hook(self._on_load),
-            ]
-            self._undo = [handle.remove for handle in handles]
-            self._undo.append(carry_through_pickle(optimizer, self._stamp))
-            optimizer.param_groups[0][checkpoint.KEY] = checkpoint.ATTACHED
-        _open[self._key] = self
-        self._undo.append(weakref.finalize(optimizer, self._close_unasked).detach)
+        for member in members[1:]:
+            if (other := hook_of(member.holder())) is not None:
+                other.close()
+        self._begin(state, parent, earlier._session if earlier else None)
+        self._attachment.install(self._stepper, self._stamp, self._on_load)
+        for optimizer in (member.holder() for member in members):
+            _open[id(optimizer)] = self
+            self._undo.append(weakref.finalize(optimizer, self._close_unasked).detach)
         # A forked multiprocessing worker runs no atexit handlers, only these.
         self._undo.append(multiprocessing.util.Finalize(None, self._close_unasked, exitpriority=0).cancel)
 
@@ -100,13 +94,13 @@ class Hook:
     @property
     def lrs(self) -> list[float]:
         """Each group's rate in the last update. Before the first, its un-overridden rate."""
-        session, optimizer = self._session, self._optimizer()
-        if session.board.last[2] or optimizer is None:
+        session = self._session
+        if session.board.last[2] or self._members.first is None:
             return list(session.board.last[2])
         baseline = session.baseline
         if baseline.chained:
             return baseline.spread(baseline.schedule.rate(self.step_count))
-        return checked_rates(optimizer.param_groups)
+        return checked_rates(self._members.param_groups)
 
     def record_loss(self, loss: SupportsFloat) -> None:
         """Add a loss to the curve of `lrctl watch` and `plot`. It never waits for a GPU or keeps a graph."""
@@ -123,13 +117,13 @@ class Hook:
 
     def before_step(self) -> None:
         """Set the rates for an update that runs no step hooks, such as a CUDA graph's `replay()`."""
-        if not self._closed:
-            self._stepper.before_manual_step(self._optimizer())
+        if not (self._closed or self._attachment.follows_an_engine):
+            self._stepper.before_manual_step()
 
     def after_step(self) -> None:
         """Count the update that `before_step` began."""
         if not self._closed:
-            self._stepper.after_manual_step(self._optimizer())
+            self._stepper.after_manual_step()
 
     def state_dict(self) -> dict[str, Any]:
         """The hook's state as plain data. `optimizer.state_dict()` holds it too, unless `manual=True`."""
@@ -143,7 +137,7 @@ class Hook:
             text = json.dumps(dict(state))
         except (TypeError, ValueError) as error:
             raise Refused(f"this is not a hook's state ({error})", "Pass what state_dict() gave.") from None
-        self._load(self._optimizer(), checkpoint.decode(text))
+        self._load(checkpoint.decode(text))
 
     def close(self) -> None:
         """Let go of the optimizer, and tell the daemon that the run has finished. Waits at most 0.2 s."""
@@ -173,7 +167,7 @@ class Hook:
 
     @property
     def join_device(self) -> torch.device:
-        device: torch.device = self._optimizer().param_groups[0]["params"][0].device  # type: ignore[union-attr]
+        device: torch.device = self._members.param_groups[0]["params"][0].device
         return device
 
     @property
@@ -206,83 +200,95 @@ class Hook:
         """Stand aside: write no rate, count no step, and ignore saves and loads."""
         stepper = self._stepper
         was_paused, stepper.paused = stepper.paused, True
-        stepper.lift()
+        stepper.planner.lift()
         stepper.alert()
         try:
             yield
         finally:
             stepper.paused = was_paused
-            if (optimizer := self._optimizer()) is not None:
-                stepper.count_groups(optimizer.param_groups)
-            stepper.start_over()
+            self._start_over()
 
     def _set_peak(self, lr: float) -> None:
         session = self._session
         session.rebase(float(lr), session.baseline.ratios)
         session.publish(peak=0.0)
-        self._stepper.start_over()
+        self._start_over()
 
     def _show_step_of(self, framework: str, read_step: Callable[[], int]) -> None:
         """Have `lrctl status` show a framework's own step. A background thread calls `read_step`."""
         self._framework = framework, read_step
         self._session.publish(framework=self._framework)
 
+    def _start_over(self, *, rates_stay: bool = False) -> None:
+        """Somebody else has been at the groups, so assume nothing about them at the next update."""
+        planner = self._stepper.planner
+        planner.count_groups()
+        for table in planner.tables:
+            table.start_over(table.known if rates_stay else ())
+        self._stepper.alert()
+
     def _present(self) -> SavedState:
-        optimizer = self._optimizer()
-        if optimizer is None:
+        if (optimizer := self._members.first) is None:
             return self._session.state(None)
-        self._stepper.count_groups(optimizer.param_groups)
+        self._stepper.end_open_step()
+        if self._stepper.planner.count_groups():
+            self._stepper.alert()
         sharded = hasattr(optimizer, "consolidate_state_dict")  # each rank would count other parameters
         return self._session.state(None if sharded else own_counter(optimizer))
 
-    def _stamp(self, groups: list[dict[str, Any]]) -> None:
-        """Put the state into copies of the optimizer's groups."""
-        optimizer = self._optimizer()
-        if groups and optimizer is not None and not self._stepper.paused:
-            self._stepper.without_override(optimizer.param_groups, groups)
-            groups[0][checkpoint.KEY] = checkpoint.encode(self._present())
+    def _stamp(self, index: int, groups: list[dict[str, Any]]) -> None:
+        """Put the state into copies of an optimizer's groups. Only the first optimizer carries it."""
+        if groups and not self._stepper.paused:
+            self._stepper.end_open_step()
+            self._stepper.planner.without_override(index, groups)
+            if index == 0:
+                groups[0][self._attachment.carriers[0].key] = checkpoint.encode(self._present())
 
-    def _on_save(self, optimizer: Any, state: dict[str, Any]) -> None:
-        self._stamp(state["param_groups"])
+    def _on_load(self, index: int, text: object) -> None:
+        if self._stepper.paused:
+            return
+        saved = resume.read_saved(text)
+        # Another optimizer has a state if the list's order has changed, or if it was a run of its own.
+        if index == 0 or (saved is not None and self._session.standing.lineage is None):
+            self._load(saved)
+        else:
+            table = self._stepper.planner.tables[index]
+            table.start_over(table.member.saved_groups)
 
-    def _on_load(self, optimizer: Any) -> None:
-        text, optimizer.param_groups[0][checkpoint.KEY] = (
-            optimizer.param_groups[0].get(checkpoint.KEY),
-            checkpoint.ATTACHED,
-        )
-        if not self._stepper.paused:
-            self._load(optimizer, resume.read_saved(text))
-
-    def _load(self, optimizer: Any, saved: SavedState | None) -> None:
+    def _load(self, saved: SavedState | None) -> None:
         session = self._session
         present = session.state(None)
-        state, parent = resume.resume(self._options, optimizer, present, saved, loaded=True)
+        state, parent = resume.resume(self._options, self._members, present, saved, loaded=True)
         here = (present.lineage, present.step, present.head)
         if saved is not None and saved.lineage and here == (saved.lineage, state.step, saved.head):
             # Frameworks save and reload to move the state between devices. That is no resume.
             session.counters = saved.plateau
-            self._stepper.count_groups(optimizer.param_groups)
-            self._stepper.start_over(optimizer.param_groups)
+            self._start_over(rates_stay=True)
         else:
-            self._begin(optimizer, state, parent, session)
+            self._begin(state, parent, session)
 
-    def _begin(self, optimizer: Any, state: SavedState, parent: str | None, earlier: Session | None) -> None:
+    def _begin(self, state: SavedState, parent: str | None, earlier: Session | None) -> None:
         session = Session(self._options, self._ranks, state, parent, self._stepper.alert, earlier)
         session.publish(framework=self._framework)
         self._session, self._board = session, session.board
-        self._stepper.begin(session, optimizer.param_groups)
+        self._stepper.begin(session)
         for other in list(_open.values()):
-            if other is not self and other._name == state.name and other._pid == self._pid:
+            if (
+                other is not self
+                and not other._closed
+                and other._name == state.name
+                and other._pid == self._pid
+            ):
                 log.warning(
                     "the run name %s is used again, so the earlier optimizer is no longer steered or "
                     "scheduled, and its step and overrides pass on only through a checkpoint. "
-                    "To steer both, give each attach() its own run=.",
+                    "To steer both, pass them to one attach() as a list, or give each its own run=.",
                     state.name,
                 )
                 other.close()
 
     def _close_unasked(self) -> None:
-        crashed = self._optimizer() is not None and isinstance(getattr(sys, "last_value", None), Exception)
+        crashed = self._members.first is not None and isinstance(getattr(sys, "last_value", None), Exception)
         self._close("lost" if crashed and not hasattr(sys, "ps1") else "finished")
 
     def _close(self, farewell: Farewell) -> None:
@@ -292,15 +298,15 @@ class Hook:
                 self._session.close(farewell)
 
     def _let_go(self) -> None:
+        self._stepper.abandon()
+        self._stepper.end_open_step()
         self._closed = self._stepper.paused = True
-        if _open.get(self._key) is self:
-            del _open[self._key]
+        for key in [key for key, hook in _open.items() if hook is self]:
+            del _open[key]
         for undo in self._undo:
             undo()
-        groups = getattr(self._optimizer(), "param_groups", [])
-        if self._hooked and groups:
-            groups[0][checkpoint.KEY] = checkpoint.encode(self._present())
-        self._stepper.let_go(groups)
+        self._attachment.remove(lambda: checkpoint.encode(self._present()))
+        self._stepper.let_go()
 
 
 def _local(loss: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from lrd.chain._door import Counters
 from lrd.protocol import Change, Finding, Override, run_name
 
 KEY = "lrd"
+SPARE_KEY = "lrd_state"  # for an optimizer that has a setting of its own under KEY
 VERSION = 1
 # The live group keeps this constant: a value that changed at each save would recompile a compiled step.
 # The key must be there, since torch.distributed.checkpoint loads only the keys that it finds.
@@ -51,6 +52,7 @@ class SavedState(_Header, frozen=True):
     head: str | None
     unsent: tuple[Change, ...]
     health: SavedHealth | None = None
+    optimizers: int = 1
 
 
 def encode(state: SavedState) -> str:

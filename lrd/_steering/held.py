@@ -66,14 +66,30 @@ class HeldOverrides:
                 self._end(Drop(key, "withdrawn"))
         self.held.update((override.id, override) for override in put)
 
-    def advance(self, step: int, beneath: Rates, peak: float | None) -> Plan:
-        """Bring the stack to `step` and plan from there. With no `peak` there is no guard."""
-        self._end_unusable(step, len(beneath))
+    @property
+    def starting(self) -> list[Override]:
+        """Those that act in the present plan, and that no update has used yet."""
+        return [override for override in self.plan.acting if override.id not in self._running]
+
+    def refuse(self, keys: Iterable[str], refusal: Refused, step: int) -> None:
+        """End overrides that cannot work after all."""
+        for key in list(keys):
+            self._end(refusing_drop(key, "refused", refusal))
+        self._replan(step)
+
+    def advance(self, step: int, beneath: Rates, peak: float | None, ratios: Sequence[float] = ()) -> Plan:
+        """Bring the stack to `step` and plan from there. With no `peak` there is no guard.
+
+        Ranks may hold different groups, but must reach one verdict. So they all pass rank 0's `ratios`.
+        """
+        ratios = ratios or self.baseline.present_ratios(beneath)
+        self._end_unusable(step, len(ratios))
         acting = stack.in_force(self.held.values(), step, self.baseline.live_links)
         fresh = {override.id for override in acting} - self._running
         if peak is not None and (self._adopted or self._drops or fresh):
-            ratios = self.baseline.present_ratios(beneath)
-            for key, refusal in guard.offenders(acting, fresh, step, peak, ratios).items():
+            for key, refusal in guard.offenders(
+                acting, fresh, step, peak, ratios, self.baseline.ceiling
+            ).items():
                 self._end(refusing_drop(key, "guard" if key in self.committed else "refused", refusal))
         self._replan(step)
         ramps = {o.id for o in self.plan.acting if o.id in fresh and o.over and o.kind != "scale"}
@@ -143,8 +159,10 @@ class HeldOverrides:
         self._replan(step)
         for _, override, origins, _ in self.plan.trace(step, beneath):
             if override is not None and override.id in ramps:
-                in_reach = stack.clamped(origins, self.baseline.max_lr, self.plan.acting)
-                self.held[override.id] = replace(override, origin=stack.aimed_at(override, in_reach))
+                portion = self.baseline.portion if override.group is None else 1.0
+                in_reach = stack.clamped(origins, self.baseline.max_lr, self.plan.acting, portion)
+                origin = (stack.aimed_at(override, in_reach) or 0.0) / (portion or 1.0)
+                self.held[override.id] = replace(self.held[override.id], origin=origin)
         self._replan(step)
 
     def _replan(self, step: int) -> None:

@@ -50,7 +50,7 @@ def reported_baseline(facts: Facts) -> Baseline:
         [*missing, *links], Setting(facts.base, Units(), Progress(facts.elapsed, outline.cut))
     )
     chained = any(link.kind not in (*_LIVE, "optimizer") for link in facts.links)
-    return Baseline(schedule, chained, list(facts.ratios), facts.max_lr)
+    return Baseline(schedule, chained, list(facts.ratios), facts.max_lr, facts.ceiling)
 
 
 def _guessed_outline(facts: Facts) -> Outline:

@@ -4,7 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf, prod
 
+from msgspec.structs import replace
+
+from lrd._errors import Refused
 from lrd._steering import stack
+from lrd._steering.aims import Layout
 from lrd._steering.stack import Rates
 from lrd.chain import Plateau
 from lrd.chain._door import Formula, Modifier, Schedule
@@ -19,6 +23,11 @@ class Baseline:
     chained: bool
     ratios: Rates  # each group's base rate over the schedule's
     max_lr: float | None = None
+    ceiling: float | None = None  # the highest rate that the weights' number type can take
+    # A rate means the fastest group on any rank. This rank's fastest runs at this part of it.
+    portion: float = 1.0
+    # Only off rank 0, whose indices an override carries: this rank's groups may lie elsewhere.
+    layout: Layout | None = None
 
     @property
     def live_links(self) -> list[str]:
@@ -30,6 +39,16 @@ class Baseline:
     def present_ratios(self, beneath: Sequence[float]) -> Rates:
         """Each group's share of the rate now. A chain fixes them; without one, the script may change them."""
         return self.ratios if self.chained else stack.ratios_of(beneath, self.ratios)
+
+    def localised(self, override: Override) -> Override:
+        """Aimed at the groups that have its name on this rank, which may be none."""
+        if self.layout is None or override.aim is None:
+            return override
+        try:
+            found = self.layout.find(override.aim)
+        except Refused:
+            found = range(0)
+        return replace(override, group=found.start, span=len(found))
 
     def bottom(self, beneath: Rates) -> Rates:
         """The rates where no link answers."""
@@ -49,7 +68,7 @@ class Plan:
         self, baseline: Baseline, held: Sequence[Override], followed: Mapping[str, Schedule], step: int
     ) -> None:
         self.baseline, self.first_step = baseline, step
-        self.acting = stack.in_force(held, step, baseline.live_links)
+        self.acting = stack.in_force(map(baseline.localised, held), step, baseline.live_links)
         self._followed = followed
         layers, first_beneath = self._visible_layers(step)
         self._layers = _without_covered(layers, step)
@@ -73,7 +92,27 @@ class Plan:
             rates = [prod(factors, start=rates[0])] if lone else [prod(factors, start=r) for r in rates]
         if (max_lr := self.baseline.max_lr) is None or not (clamp and self.steers):
             return rates
-        return stack.clamped(rates, max_lr, self.acting)
+        return stack.clamped(rates, max_lr, self.acting, self.baseline.portion)
+
+    def spread(self, step: int, rate: float) -> Rates:
+        """Each group's rate beneath the overrides, where `rule` gives `rate` at `step`."""
+        return self.baseline.spread(rate)
+
+    def factors(self, step: int) -> Rates | None:
+        """What each group's rate is multiplied by, if that is all that the overrides do."""
+        scales = all(isinstance(layer, Override) and layer.kind == "scale" for layer in self._layers)
+        return (
+            self.rates(step, [1.0] * len(self.baseline.ratios))
+            if scales and self.baseline.max_lr is None
+            else None
+        )
+
+    def fastest(self, step: int) -> float | None:
+        """The fastest group's rate, if the overrides fix that and keep the ratios, whatever lies beneath."""
+        layers = self._layers
+        if not layers or not all(isinstance(layer, Override) and layer.group is None for layer in layers):
+            return None
+        return max(self.rates(step, self.baseline.ratios)) if _covers_all(layers[0], step) else None
 
     def outline(self) -> Outline:
         """For the trainer's report. `outline.reported_baseline` reads it."""
@@ -115,7 +154,10 @@ class Plan:
     def _above(self, layer: Override | Modifier, step: int, rates: Rates) -> Rates:
         if isinstance(layer, Modifier):
             return stack.with_fastest(layer.rate(max(rates)), rates, self.baseline.ratios)
-        return stack.apply(layer, step, rates, self.baseline.ratios, self._followed.get(layer.id))
+        baseline = self.baseline
+        return stack.apply(
+            layer, step, rates, baseline.ratios, self._followed.get(layer.id), baseline.portion
+        )
 
     def _visible_layers(self, step: int) -> tuple[list[Override | Modifier], int]:
         """The layers from the lowest visible override up, and the index of the first link beneath them."""
@@ -151,9 +193,15 @@ def _without_covered(layers: list[Override | Modifier], step: int) -> list[Overr
     changed the ratios, which the `set` keeps."""
     lowest = 0
     for index, layer in enumerate(layers):
-        if isinstance(layer, Override):
-            if layer.group is not None:
-                break
-            if layer.kind != "scale" and (layer.origin is not None or stack.weight(layer, step) == 1):
-                lowest = index
+        if isinstance(layer, Override) and layer.group is not None:
+            break
+        if _covers_all(layer, step):
+            lowest = index
     return layers[lowest:]
+
+
+def _covers_all(layer: Override | Modifier, step: int) -> bool:
+    """Whether it fixes the rate without reading the one beneath."""
+    if isinstance(layer, Modifier) or layer.kind == "scale":
+        return False
+    return layer.origin is not None or stack.weight(layer, step) == 1

@@ -105,49 +105,72 @@ def with_fastest(rate: float, rates: Sequence[float], initial: Sequence[float]) 
     return [rate * ratio for ratio in ratios_of(rates, initial)]
 
 
+def aimed_groups(override: Override) -> range | None:
+    """The indices of the groups that it aims at. None means all."""
+    return None if override.group is None else range(override.group, override.group + override.span)
+
+
 def aimed_at(override: Override | None, rates: Sequence[float]) -> float | None:
-    """The rate that an override speaks of: its group's, or the fastest."""
+    """The rate that an override speaks of: the fastest of the groups that it aims at."""
     if override is None or override.group is None:
         return max(rates, default=None)
-    return rates[override.group] if override.group < len(rates) else None
+    return max(rates[override.group : override.group + override.span], default=None)
 
 
 def apply(
-    override: Override, step: int, rates: Rates, initial: Sequence[float], followed: Schedule | None = None
+    override: Override,
+    step: int,
+    rates: Rates,
+    initial: Sequence[float],
+    followed: Schedule | None = None,
+    portion: float = 1.0,
 ) -> Rates:
-    """The rates above `override`, given those beneath it."""
+    """The rates above `override`, given those beneath it. For `portion`, see `Baseline`."""
+    if (first := override.group) is None:
+        return _apply_to_all(override, step, rates, initial, followed, portion)
+    if not (aimed := rates[first : (end := first + override.span)]):  # only other ranks hold those groups
+        return rates
+    return [
+        *rates[:first],
+        *_apply_to_all(override, step, aimed, initial[first:end], followed, 1.0),
+        *rates[end:],
+    ]
+
+
+def _apply_to_all(
+    override: Override,
+    step: int,
+    rates: Rates,
+    initial: Sequence[float],
+    followed: Schedule | None,
+    portion: float,
+) -> Rates:
     share = 1.0 if override.over is None else weight(override, step)
-    group = override.group
     if override.kind == "scale":
         factor = override.value if share == 1 else 1 + (override.value - 1) * share
-        if group is None:
-            return [rate * factor for rate in rates]
-        target = rates[group] * factor
-    else:
-        target = override.value if followed is None else followed.rate(step)
-        if share < 1:
-            origin = override.origin
-            if origin is None:
-                origin = max(rates) if group is None else rates[group]
-            target = origin + (target - origin) * share
-        if group is None:
-            return with_fastest(target, rates, initial)
-    return [*rates[:group], target, *rates[group + 1 :]]
+        return [rate * factor for rate in rates]
+    target = (override.value if followed is None else followed.rate(step)) * portion
+    if share < 1:
+        origin = max(rates) if override.origin is None else override.origin * portion
+        target = origin + (target - origin) * share
+    return with_fastest(target, rates, initial)
 
 
-def clamped(rates: Rates, max_lr: float | None, acting: Iterable[Override]) -> Rates:
+def clamped(rates: Rates, max_lr: float | None, acting: Iterable[Override], portion: float = 1.0) -> Rates:
     """At most `max_lr` for the groups that an override aims at. If all aim at all, the ratios are kept."""
-    if max_lr is None or max(rates) <= max_lr:
+    if max_lr is None or max(rates) <= max_lr * portion:
         return rates
-    aims = {override.group for override in acting}
+    aims = {aimed_groups(override) for override in acting}
     if aims == {None}:
-        return with_fastest(max_lr, rates, ())
-    return [min(rate, max_lr) if aims & {None, group} else rate for group, rate in enumerate(rates)]
+        return with_fastest(max_lr * portion, rates, ())
+    aimed = [any(aim is None or group in aim for aim in aims) for group in range(len(rates))]
+    return [min(rate, max_lr) if is_aimed else rate for rate, is_aimed in zip(rates, aimed, strict=True)]
 
 
 def covers(upper: Override, lower: Override, groups: int) -> bool:
     """Whether `upper`, lying above `lower`, decides that rate whatever `lower` says."""
-    return upper.kind != "scale" and (upper.group in (None, lower.group) or groups == 1)
+    above, beneath = (aimed_groups(override) or range(groups) for override in (upper, lower))
+    return upper.kind != "scale" and above.start <= beneath.start and beneath.stop <= above.stop
 
 
 def hidden_by(

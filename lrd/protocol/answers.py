@@ -31,6 +31,7 @@ class GroupStatus(Struct, frozen=True):
     index: int
     name: str | None
     lr: float | None
+    optimizer: str | None = None
 
 
 class OverrideStatus(Struct, frozen=True):

@@ -28,6 +28,8 @@ class Override(Struct, frozen=True, omit_defaults=True):
     start: int | None = None  # fixed by the trainer when it takes the override
     restacked: tuple[int, int] | None = None  # after a rollback: the step and place that it stacks at
     origin: float | None = None  # where a ramp began, fixed by the trainer at its first update
+    span: int = 1  # how many groups it aims at, from `group` on
+    aim: str | None = None  # the name that `group` was found by, for ranks that hold other groups
 
 
 class Drop(Struct, frozen=True):
@@ -116,6 +118,10 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     framework: str | None = None
     framework_step: int | None = None
     problems: tuple[str, ...] = ()
+    optimizers: tuple[str, ...] = ()  # each group's, if the run has several or names its one
+    elsewhere: bool = False  # the last group stands for the fastest one, which another rank holds
+    ceiling: float | None = None  # the highest rate that the weights' number type can take
+    obstacle: tuple[str, str] | None = None  # why changes cannot reach the weights, and the remedy
     outline: Outline | None = None  # release 0.1.0 sends none
     health: Health = "ok"
     metrics: dict[str, float | None] = {}  # each recorded name's latest value; None for NaN or infinity

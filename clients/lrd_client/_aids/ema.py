@@ -21,7 +21,8 @@ from lrd._errors import Refused
 from lrd._text import number, quoted
 from lrd_client._torch.backup import Backup, check_restorable, overwrite
 from lrd_client._torch.compiler import uncompiled
-from lrd_client._torch.optimizers import hookable, is_fake_step, step_depth, stepping_part
+from lrd_client._torch.members import only_member
+from lrd_client._torch.optimizers import is_fake_step, step_depth
 
 _FORMAT = 1
 _WIDER = {torch.complex32: torch.complex64}
@@ -48,10 +49,10 @@ class EMA:
             raise Refused(f"decay must be at least 0 and below 1, not {self._decay:g}", "0.999 is usual.")
         if not isinstance(warmup, bool):
             raise Refused(f"warmup must be True or False, not {quoted(warmup)}", "It takes no length.")
-        stepper = None if optimizer is None else hookable(optimizer)
+        member = None if optimizer is None else only_member(optimizer)
         wrapped = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
         self._model: nn.Module = model.get_submodule("module") if wrapped else model
-        self._warmup, self._follows = warmup, stepper is not None
+        self._warmup, self._follows = warmup, member is not None
         self._updates = 0
         self._mass = 0.0
         self._applied = 0
@@ -61,8 +62,8 @@ class EMA:
             raise Refused(
                 "the model has no weights to average", "If its modules are lazy, run one forward pass first."
             )
-        if stepper is not None:
-            self._follow(stepping_part(stepper))
+        if member is not None:
+            self._follow(member.stepped())
 
     def update(self) -> None:
         """Fold the model's present weights into the average."""
@@ -158,7 +159,7 @@ class EMA:
         if whole or not (isinstance(tensor, nn.Parameter) or tensor.is_meta or average.isfinite().all()):
             self._copied.add(name)
 
-    def _follow(self, optimizer: Optimizer) -> None:
+    def _follow(self, optimizer: Any) -> None:
         this = weakref.ref(self)  # an EMA that was dropped must stop costing time and memory
 
         def after_step(stepped: Optimizer, args: object, kwargs: object) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lrd_client._torch.optimizers import uncompiled
+from lrd_client._torch.compiler import uncompiled
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from lrd._steering.aims import Layout
 from lrd._steering.plan import Plan
 from lrd.protocol import Change, Override
 from lrd_client._daemon.samples import Samples, Update
@@ -59,7 +60,8 @@ class Standing(Struct, frozen=True, kw_only=True):
     plan: Plan
     peak: float
     stopwatch: Stopwatch
-    group_names: tuple[str | None, ...] = ()
+    layout: Layout = Layout(())
+    obstacle: tuple[str, str] | None = None  # why changes cannot reach the weights, and the remedy
     problems: tuple[str, ...] = ()
     ranks: int = 1
     missing_ranks: tuple[int, ...] = ()

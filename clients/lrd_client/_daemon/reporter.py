@@ -4,6 +4,8 @@ import itertools
 import time
 from typing import Literal, TypeAlias
 
+from msgspec.structs import replace
+
 from lrd._net.process import this_process
 from lrd._records.checkpoint import finite
 from lrd.protocol import CAPABILITIES, Facts, Hello, Report, Snapshot
@@ -11,7 +13,15 @@ from lrd_client._daemon.board import Board
 
 Farewell: TypeAlias = Literal["finished", "lost"] | None  # None: the run goes on, over a new connection
 
+_ELSEWHERE = "the fastest, on another rank"
 _hellos = itertools.count(1)
+
+
+def with_fastest_elsewhere(rates: list[float], portion: float) -> tuple[float, ...]:
+    """Rank 0's rates as the daemon is told them: if another rank has the fastest group, that comes last."""
+    if not (rates and 0 < portion < 1):
+        return finite(rates)
+    return finite([*rates, float(f"{max(rates) / portion:.15g}")])
 
 
 class Reporter:
@@ -66,13 +76,22 @@ class Reporter:
         groups, framework = len(baseline.ratios), standing.framework
         if len(beneath) != groups:  # a group was just added
             beneath = baseline.spread(baseline.schedule.lr)
+        portion, layout = baseline.portion, standing.layout
+        elsewhere = 0 < portion < 1
+        links = plan.explain(max(step, plan.first_step), list(finite(beneath)))
+        ratios = baseline.ratios if baseline.chained else [ratio * portion for ratio in baseline.ratios]
         return Facts(
             step=step + 1,
-            lrs=finite(rates),
-            scheduled=finite(beneath),
-            ratios=tuple(baseline.ratios),
-            groups=(*standing.group_names, *[None] * groups)[:groups],
-            links=plan.explain(max(step, plan.first_step), list(finite(beneath))),
+            lrs=with_fastest_elsewhere(rates, portion),
+            scheduled=with_fastest_elsewhere(beneath, portion),
+            ratios=(*ratios, 1.0) if elsewhere else tuple(baseline.ratios),
+            groups=(*layout.names, *[None] * groups)[:groups] + (_ELSEWHERE,) * elsewhere,
+            optimizers=layout.optimizers[:groups],
+            elsewhere=elsewhere,
+            links=tuple(replace(k, lr=k.lr and k.lr / portion) for k in links) if elsewhere else links,
+            outline=plan.outline(),
+            ceiling=baseline.ceiling,
+            obstacle=standing.obstacle,
             base=baseline.schedule.lr if baseline.chained else standing.peak,
             peak=standing.peak,
             max_lr=baseline.max_lr,
@@ -84,7 +103,7 @@ class Reporter:
             missing_ranks=standing.missing_ranks,
             framework=framework and framework[0],
             framework_step=framework and framework[1](),
-            problems=standing.problems,
+            problems=standing.problems + ((". ".join(standing.obstacle),) if standing.obstacle else ()),
         )
 
     def _step_seconds(self, steps: int, began: float | None) -> float:

@@ -3,12 +3,17 @@
 Updates are counted off in windows, and each window has a key in the store. At its start, each rank offers
 "no change" for that key with `compare_set`, and takes whatever is there. Rank 0 writes its proposal to the
 first key that nobody has written. The first writer wins, so all ranks read the same, and none waits.
+
+Ranks may hold different rates, as pipeline stages do. Each "no change" names its writer's rate, so that shows
+at no extra cost. In a survey, each rank then posts a card that rank 0 collects. The start is survey 0.
 """
 
 import time
 from typing import Any
 
 from lrd_client._ranks.group import RankGroup, prefixed
+
+UNEVEN = "uneven"  # a topic: some rank has seen that another's rate differs from its own
 
 _NO_CHANGE = b"-"
 _WINDOW_SECONDS = 0.05
@@ -23,13 +28,15 @@ class Agreement:
     """One rank's place in a series of windows, from a start or a load on. The training thread uses it.
 
     A rank that begins at another step, or that did not load, is in another series and counts as missing.
-    An error in the store raises, as a failed collective would.
+    Any method raises `RuntimeError` if the store is gone.
     """
 
-    def __init__(self, ranks: RankGroup, step: int) -> None:
+    def __init__(self, ranks: RankGroup, step: int, card: bytes) -> None:
         self.window = 1  # the number of updates until the next `sync`
         self.missing = tuple(range(1, ranks.size)) if ranks.rank == 0 else ()  # only rank 0 knows
-        self._ranks = ranks
+        self.cards: list[bytes] = []  # on rank 0: the other ranks' at the start
+        self._ranks, self._card = ranks, card
+        self._told: set[str] = set()
         self._series = f"{ranks.next_series()}@{step}"
         self._store: Any = None  # until this rank has a seat
         self._next = 0  # the key that this rank reads next; it never rewinds
@@ -74,8 +81,8 @@ class Agreement:
             key += 1  # a faster rank has been there
         self._proposed = key, data
 
-    def sync(self) -> bytes | None:
-        """What rank 0 proposed for the window that begins now, if anything."""
+    def sync(self, rate: bytes = b"") -> bytes | None:
+        """What rank 0 proposed for the window that begins now, if anything. `rate` is this rank's."""
         key, clock, seated = self._next, time.monotonic(), self._sit_down()
         if key > 1:
             pace = (clock - self._synced) / self.window
@@ -83,14 +90,34 @@ class Agreement:
         self._next, self._synced = key + 1, clock
         if not seated:
             return None
-        data = self._read(key)
+        data = self._read(key, rate)
         while not self.missing and self._passed < self._next // _KEYS_PER_BLOCK:
             self._sign_off()
-        if data == _NO_CHANGE:
+        if data.startswith(_NO_CHANGE):
+            if data not in (_NO_CHANGE, _NO_CHANGE + rate):
+                self.tell(UNEVEN, b"1")
             return None
         window, _, content = data.partition(b" ")
         self.window = int(window)
         return content
+
+    def tell(self, topic: str, note: bytes) -> None:
+        """Leave a note for rank 0, once for each topic."""
+        if topic not in self._told and self._store is not None:
+            self._told.add(topic)
+            self._store.set(topic, note)
+
+    def note(self, topic: str) -> bytes | None:
+        return bytes(self._store.get(topic)) if self._store.check([topic]) else None
+
+    def post_card(self, survey: int, card: bytes) -> None:
+        if self._ranks.rank != 0:
+            self._store.set(f"card/{survey}/{self._ranks.rank}", card)
+
+    def collect_cards(self, survey: int) -> list[bytes] | None:
+        """On rank 0: the other ranks' cards, once all are there."""
+        keys = [f"card/{survey}/{rank}" for rank in range(1, self._ranks.size)]
+        return self._take(keys) if self._store.check(keys) else None
 
     def leave(self) -> None:
         """Sign off the last block, before a new series begins."""
@@ -106,15 +133,20 @@ class Agreement:
 
     def _look_for_missing(self) -> bool:
         """True if some still are."""
-        keys = {rank: f"here/{rank}" for rank in self.missing}
+        keys = {rank: f"card/0/{rank}" for rank in self.missing}
         everybody = self._store.check(list(keys.values()))
         self.missing = (
             () if everybody else tuple(rank for rank in keys if not self._store.check([keys[rank]]))
         )
-        for rank in keys.keys() - set(self.missing):
-            self._store.delete_key(keys[rank])
+        self.cards += self._take([keys[rank] for rank in keys.keys() - set(self.missing)])
         self._called = time.monotonic()
         return bool(self.missing)
+
+    def _take(self, keys: list[str]) -> list[bytes]:
+        values = list(map(bytes, self._store.multi_get(keys))) if keys else []
+        for key in keys:
+            self._store.delete_key(key)
+        return values
 
     def _has_begun(self) -> bool:
         return self._sit_down() and (self._ranks.rank == 0 or self._store.check(["0"]))
@@ -124,19 +156,17 @@ class Agreement:
         if self._store is None and ranks.take_seat():
             self._store = prefixed(self._series, ranks.store)
             for key in range(self._next):  # rank 0 must not propose for a window that this rank has passed
-                self._read(key)
-            if ranks.rank != 0:
-                self._store.set(f"here/{ranks.rank}", "1")
+                self._read(key, b"")
+            self.post_card(0, self._card)
         return self._store is not None
 
-    def _read(self, key: int) -> bytes:
-        if self._ranks.rank != 0:
-            return bytes(self._store.compare_set(str(key), "", _NO_CHANGE))
-        # Rank 0 is the only one to propose, so it knows the answer without asking.
-        if self._proposed is None or self._proposed[0] != key:
+    def _read(self, key: int, rate: bytes) -> bytes:
+        if self._proposed is not None and self._proposed[0] == key:
+            data, self._proposed = self._proposed[1], None
+            return data
+        if self.missing:  # nobody would delete the key, and only rank 0 itself proposes
             return _NO_CHANGE
-        data, self._proposed = self._proposed[1], None
-        return data
+        return bytes(self._store.compare_set(str(key), "", _NO_CHANGE + rate))
 
     def _sign_off(self, spare: int = 0) -> None:
         block, self._passed = self._passed, self._passed + 1

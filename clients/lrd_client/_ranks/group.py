@@ -5,6 +5,7 @@ tell new keys from those of dead workers. Instead rank 0 draws a token, and all 
 """
 
 import os
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -14,6 +15,7 @@ from lrd._errors import Refused
 from lrd._text import quoted
 
 _formed = Counter[Any]()  # how many groups this process has formed, by purpose and process group
+_connections = weakref.WeakKeyDictionary[Any, Any]()  # by process group
 
 
 class RankGroup:
@@ -86,7 +88,34 @@ def _joined(process_group: Any) -> tuple[Any, Any] | None:
     if process_group is False or not dist.is_available() or not dist.is_initialized():
         return None
     group = process_group or dist.group.WORLD
-    return None if group is None or group.size() == 1 else (group, group.get_group_store())
+    return None if group is None or group.size() == 1 else (group, _own_connection(group))
+
+
+def _own_connection(group: Any) -> Any:
+    """A store's client serves one call at a time, so a checkpointer that waits on it would hold lrd up."""
+    if group not in _connections:
+        try:
+            store = dist.distributed_c10d._get_process_group_store(group)
+            store.check(["lrd"])
+        except (RuntimeError, AttributeError, TypeError, KeyError) as error:
+            raise Refused(
+                f"the process group has no store for the ranks to agree through ({quoted(str(error))})",
+                "Pass process_group=False. Each rank is then a run of its own.",
+            ) from None
+        _connections[group] = _cloned(store, group)
+    return _connections[group]
+
+
+def _cloned(store: Any, group: Any) -> Any:
+    server = store
+    while isinstance(server, dist.PrefixStore):  # type: ignore[attr-defined]
+        server = server.underlying_store
+    if not isinstance(server, dist.TCPStore):  # type: ignore[attr-defined]
+        return store
+    if hasattr(store, "clone"):  # from torch 2.8
+        return store.clone()
+    client = dist.TCPStore(server.host, server.port, timeout=server.timeout, wait_for_workers=False)  # type: ignore[attr-defined]
+    return prefixed(f"{group.group_name}/{dist.get_global_rank(group, 0)}", client)
 
 
 def prefixed(prefix: str, store: Any) -> Any:

@@ -1,6 +1,6 @@
 """How news enters a run: as rank 0's `Decision`, which every rank takes just before the same update.
 
-A process on its own takes each decision at once. Several ranks pass it through torch's store.
+A process on its own takes each decision at once. Several ranks pass it through torch's store: see `together`.
 """
 
 import math
@@ -11,7 +11,21 @@ import msgspec
 from msgspec.structs import replace
 
 from lrd.protocol import Snapshot
-from lrd_client._ranks.agreement import Agreement
+
+
+class Yardstick(msgspec.Struct, frozen=True):
+    """What every rank's guard measures against."""
+
+    peak: float
+    ratios: list[float]
+
+
+class Card(msgspec.Struct, frozen=True):
+    """How fast one rank's fastest group is, or the fastest on any rank."""
+
+    rate: float  # beneath the overrides, in the last update
+    base: float
+    peak: float
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -23,6 +37,11 @@ class Decision(msgspec.Struct, frozen=True):
     timed: bool  # the rates depend on `elapsed`, so they need a fresh decision all the time
     cut: float
     snapshot: Snapshot | None = None  # the daemon's list of overrides, if it is new
+    obstacle: tuple[str, str] | None = None  # why changes cannot reach the weights, and the remedy
+    # Only among several ranks:
+    yardstick: Yardstick | None = None
+    survey: int | None = None  # asks each rank for its card
+    fastest: Card | None = None  # the result of the last survey
 
 
 Look = Callable[[], Decision]  # what this process would decide now, with the daemon's latest snapshot
@@ -32,6 +51,7 @@ class Decider(Protocol):
     """Only the training thread uses one."""
 
     next_poll: float  # the next step at which `poll` must be called, even if nothing raises an alert
+    portion: float  # this rank's fastest rate, as a part of the fastest on any rank
 
     @property
     def missing_ranks(self) -> tuple[int, ...]: ...
@@ -47,6 +67,7 @@ class Alone:
     """The decider of a process that shares its rate with no other."""
 
     missing_ranks = ()
+    portion = 1.0
 
     def __init__(self, look: Look) -> None:
         self.next_poll = math.inf
@@ -67,50 +88,3 @@ class Alone:
 
     def leave(self) -> None:
         pass
-
-
-class Together:
-    """The decider of one rank among several. Rank 0 proposes, and all read the verdict once a window."""
-
-    def __init__(self, look: Look, agreement: Agreement, step: int) -> None:
-        self.next_poll: float = step
-        self._own, self._agreement = Alone(look), agreement
-        self._in_force = look()
-
-    @property
-    def missing_ranks(self) -> tuple[int, ...]:
-        return self._agreement.missing
-
-    def open(self, in_force: Decision) -> None:
-        """Rank 0's first proposal, which the others wait for. `in_force` is what all began with."""
-        self._in_force = in_force
-        self._propose(always=True)
-
-    def poll(self, step: int) -> Decision | None:
-        agreement, decision = self._agreement, None
-        if agreement.disbanded:
-            self.next_poll = math.inf
-            return self._own.poll(step)
-        self._propose()
-        if step >= self.next_poll:
-            if (data := agreement.sync()) is not None:
-                decision = self._in_force = msgspec.json.decode(data, type=Decision)
-            self.next_poll = step + agreement.window
-            self._propose()
-        return decision
-
-    def leave(self) -> None:
-        self._agreement.leave()
-
-    def _propose(self, *, always: bool = False) -> None:
-        agreement, in_force = self._agreement, self._in_force
-        if not agreement.may_propose:
-            return
-        always = agreement.call_roll() or always  # a rank that came late has yet to learn the lineage
-        decision = self._own.news()
-        if agreement.missing:  # a rank that never hears of a change must not be left behind
-            decision = replace(
-                decision, snapshot=None, timed=False, elapsed=in_force.elapsed, cut=in_force.cut
-            )
-        if always or decision.snapshot or decision.timed or decision.cut < in_force.cut or agreement.resizes:
-            agreement.propose(msgspec.json.encode(self._own.pass_on(decision)))

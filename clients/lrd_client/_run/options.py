@@ -19,7 +19,7 @@ from lrd._steering.stack import ratios_of
 from lrd.chain import Chain
 from lrd.chain._door import Progress, to_data
 from lrd.protocol import encode
-from lrd_client._torch.rates import Groups, checked_rates
+from lrd_client._torch.rates import Groups, base_rates, checked_rates
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Options:
 
     def bases(self, groups: Groups) -> tuple[float, list[float]]:
         """The fastest group's base rate, and each group's ratio to it."""
-        rates = checked_rates(groups, "initial_lr")
+        rates = base_rates(groups)
         given = self.chain.lr if self.chain else None
         return max(rates) if given is None else given, ratios_of(rates)
 

@@ -15,16 +15,17 @@ from lrd.chain._door import Counters
 from lrd.protocol import without_suffix
 from lrd_client._log import log
 from lrd_client._run.options import Options, script_name
+from lrd_client._torch.members import Members
 from lrd_client._torch.optimizers import own_counter
-from lrd_client._torch.rates import FOREIGN_WRITER, checked_rates
+from lrd_client._torch.rates import FOREIGN_WRITER, base_rates, checked_rates
 
 
 def new_lineage() -> str:
     return os.urandom(8).hex()  # not from `random`, whose state belongs to the run
 
 
-def fresh(options: Options, optimizer: Any) -> SavedState:
-    base, ratios = options.bases(optimizer.param_groups)
+def fresh(options: Options, members: Members) -> SavedState:
+    base, ratios = options.bases(members.param_groups)
     return SavedState(
         version=checkpoint.VERSION,
         step=options.start_step or 0,
@@ -45,6 +46,7 @@ def fresh(options: Options, optimizer: Any) -> SavedState:
         lines={},
         head=None,
         unsent=(),
+        optimizers=len(members),
     )
 
 
@@ -60,10 +62,12 @@ def read_saved(text: object) -> SavedState | None:
 
 
 def resume(
-    options: Options, optimizer: Any, present: SavedState, saved: SavedState | None, loaded: bool
+    options: Options, members: Members, present: SavedState, saved: SavedState | None, loaded: bool
 ) -> tuple[SavedState, str | None]:
     """The state to go on from, and the lineage that it forks from. `present` is the state before the load."""
-    counter = own_counter(optimizer)
+    counter = own_counter(members.first)
+    if saved is not None and saved.optimizers != len(members):  # two runs have become one, or one two
+        saved = replace(saved, base=present.base, ratios=present.ratios, optimizers=len(members), lrs=())
     if saved is not None and saved.base and present.chain_lr in (None, saved.chain_lr):
         present = replace(present, base=saved.base)
     if saved is None or saved.lineage is None:
@@ -83,18 +87,18 @@ def resume(
             "the chain differs from the checkpoint's; the one in the code applies from step %s", f"{step:,}"
         )
 
-    groups = optimizer.param_groups
+    groups = members.param_groups
     ratios = saved.ratios if len(saved.ratios) == len(groups) and any(saved.ratios) else None
     state = replace(
         saved,
         step=step,
         name=options.name or saved.name,
         base=present.base,
-        ratios=ratios or tuple(ratios_of(checked_rates(groups, "initial_lr"))),
+        ratios=ratios or tuple(ratios_of(base_rates(groups))),
         chain=present.chain,
         chain_lr=present.chain_lr,
     )
-    if saved.chain and options.chain is not None and _was_edited(checked_rates(groups), saved):
+    if saved.chain and options.chain is not None and _was_edited(members, saved):
         log.warning("%s", FOREIGN_WRITER)
     if options.replay is not None:
         return replace(
@@ -105,9 +109,10 @@ def resume(
     return state, None
 
 
-def _was_edited(rates: list[float], saved: SavedState) -> bool:
+def _was_edited(members: Members, saved: SavedState) -> bool:
     """Whether the groups hold other rates than a chain left there. A tensor rate may have rounded."""
-    return len(rates) == len(saved.lrs) and not any(
+    rates = checked_rates(members[0].saved_groups)  # the other optimizers may not be loaded yet
+    return len(members.param_groups) == len(saved.lrs) and not any(
         all(math.isclose(rate, other, rel_tol=0.01) for rate, other in zip(rates, left, strict=False))
         for left in (saved.scheduled, saved.lrs)
     )

@@ -1,30 +1,32 @@
 """A run from its start, or from a load, until the next load."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from lrd._errors import Refused
 from lrd._records.checkpoint import VERSION, SavedState, finite
+from lrd._steering.aims import Layout
 from lrd._steering.held import HeldOverrides
 from lrd._steering.plan import Baseline, Plan
 from lrd.chain._door import Progress
-from lrd.protocol import Change, Snapshot
+from lrd.protocol import Change, Override, Snapshot
 from lrd_client._daemon.board import Board, Committed, Origin, Standing, Stopwatch
 from lrd_client._daemon.connection import DaemonConnection
-from lrd_client._daemon.reporter import Farewell, Reporter
+from lrd_client._daemon.reporter import Farewell, Reporter, with_fastest_elsewhere
 from lrd_client._daemon.samples import Samples
 from lrd_client._log import log
-from lrd_client._ranks.agreement import Agreement
 from lrd_client._ranks.group import RankGroup
 from lrd_client._run import announce
-from lrd_client._run.deciders import Alone, Decider, Decision, Together
+from lrd_client._run.deciders import Alone, Card, Decider, Decision, Yardstick
 from lrd_client._run.options import Options
 from lrd_client._run.replay import Replay
 from lrd_client._run.resume import new_lineage
+from lrd_client._run.together import Together
 
 _FIRST_ANSWER_SECONDS = 2.0
 _MAX_UNSENT = 1000
@@ -51,6 +53,8 @@ class Session:
         self.shown_name = state.name  # with the daemon's suffix, if it got one
         self.counters = state.plateau
         self.started = False
+        self.is_stale = False  # overrides have ended since the last plan was made
+        self.obstacle: Refused | None = None  # why changes cannot reach the weights, on any rank
         self.connection: DaemonConnection | None = None
         self._options, self._ranks, self._alert, self._first = options, ranks, alert, state
         # An earlier session stays connected, and so steerable, until this one starts.
@@ -59,6 +63,10 @@ class Session:
         baseline = options.baseline(state.base, list(state.ratios), self._progress)
         self._overrides = HeldOverrides(baseline, state.step, state.overrides, state.head)
         self._lines = state.lines
+        self._found: Refused | None = None  # an obstacle on this rank
+        self._unsharable: Refused | None = None
+        self._yardstick: Yardstick | None = None
+        self._own_base = state.base
         self._replay = Replay(options.replay)
         self._decider: Decider = Alone(self._look)
         resumed = state.lineage is not None or state.step > 0
@@ -86,6 +94,11 @@ class Session:
         return bool(self._overrides.held)
 
     @property
+    def starting(self) -> list[Override]:
+        """The overrides that the next update is the first to use."""
+        return self._overrides.starting
+
+    @property
     def leads(self) -> bool:
         return self._ranks.rank == 0
 
@@ -100,18 +113,29 @@ class Session:
         """Change some fields of what the background thread sees."""
         self.board.standing = replace(self.board.standing, **changes)
 
-    def start(self, beneath: list[float]) -> None:
-        """At the first update, when it is known whether this is a fresh start or a resume."""
+    def raise_peak(self, rate: float) -> None:
+        self.publish(peak=max(rate, self.standing.peak))
+
+    def describe(self, layout: Layout, ceiling: float | None) -> None:
+        """The optimizers' groups have changed."""
+        self._amend_baseline(ceiling=ceiling, layout=None if self.leads and self.started else layout)
+        self.publish(layout=layout)
+
+    def start(self, beneath: list[float], own_base: float) -> None:
+        """At the first update, when it is known whether this is a fresh start or a resume.
+
+        `own_base` is the highest base rate that this rank's optimizers were built with.
+        """
+        baseline = self.baseline
+        self._own_base = (
+            own_base if self._first.lineage is None else baseline.schedule.lr * max(baseline.ratios)
+        )
         step, _, rates = self.board.last
         self.board.last = step, beneath, rates
         self.publish(lineage=self.standing.lineage or new_lineage())
         patient = self._take_over()
-        self.started, together = True, None
-        if self._ranks.are_several():
-            agreement = Agreement(self._ranks, self._first.step)
-            agreement.await_start()
-            self._decider = together = Together(self._look, agreement, self._first.step)
-            self.publish(ranks=self._ranks.size, missing_ranks=together.missing_ranks)
+        self.started = True
+        together = self._meet_ranks()
         if self.leads:
             absence = self._connect(_FIRST_ANSWER_SECONDS * patient)
             announce.start(self.name, self._first.step, self._snapshot, absence, self._options)
@@ -126,8 +150,8 @@ class Session:
 
     def poll(self, step: int) -> bool:
         """Take in the news that holds from `step` on. True if the rates need a new plan."""
-        cut = self._progress.cut
-        changed = self._replay.catch_up(step, self._overrides)
+        cut, changed, self.is_stale = self._progress.cut, self.is_stale, False
+        changed = self._replay.catch_up(step, self._overrides) or changed
         if (decision := self._decider.poll(step)) is not None:
             changed = self._obey(decision, step) or changed
         if self._decider.missing_ranks != self.standing.missing_ranks:
@@ -135,29 +159,40 @@ class Session:
         return changed or cut != self._progress.cut
 
     def plan(self, step: int, beneath: list[float]) -> Plan:
-        return self._overrides.advance(step, beneath, None if self._options.replay else self.standing.peak)
+        if self.obstacle is not None:
+            self._overrides.refuse(self._overrides.held, self.obstacle, step)
+        peak, ratios = astuple(self._yardstick) if self._yardstick else (self.standing.peak, ())
+        return self._overrides.advance(step, beneath, None if self._options.replay else peak, ratios)
+
+    def find_obstacle(self, found: Refused | None, step: int) -> None:
+        """After the update at `step`: why it cannot have used lrd's rates, if there is evidence of that."""
+        if (found and found.args) == (self._found and self._found.args):
+            return
+        self._found = found
+        self._alert()
+        if found is not None:
+            self._face(found)
+            self.board.last = (step, (beneath := self.board.last[1]), beneath)
+            self._overrides.refuse(self._overrides.held, self.obstacle or found, step)
+            self.is_stale = True
+
+    def refuse_starting(self, refusal: Refused, step: int) -> None:
+        """The update at `step` has failed. End the overrides that it was the first of, and say so at once."""
+        self._overrides.refuse([override.id for override in self.starting], refusal, step)
+        self.is_stale = True
+        self._record(step, (rates := self.board.last[2]), rates, clamped=False)
 
     def commit(self, previous: list[float]) -> None:
         """After an update with a new plan: put what changed on record, and tell the daemon."""
-        (step, beneath, rates), overrides = self.board.last, self._overrides
-        plan, before = overrides.plan, overrides.committed
-        if (change := overrides.commit(step, self.standing.token)) is None:
-            self.publish(plan=plan)
-            return
-        clamped = plan.steers and rates != plan.rates(step, beneath, clamp=False)
-        change = replace(
-            change, lrs=tuple(rates), previous_lrs=tuple(previous), clamped=clamped, time=time.time()
+        (step, beneath, rates), plan = self.board.last, self._overrides.plan
+        self._record(
+            step, previous, rates, clamped=plan.steers and rates != plan.rates(step, beneath, clamp=False)
         )
-        unsent = (*self._unsent(), change)[-_MAX_UNSENT:] if self.leads and not self._options.replay else ()
-        held = tuple(overrides.committed.values())
-        self.publish(plan=plan, committed=Committed(held, self._lines, change.id, unsent, change.revision))
-        if self.connection is not None:
-            self.connection.wake()
-        if self.leads:
-            announce.change(self.shown_name, change, before | overrides.committed)
 
     def rebase(self, base: float, ratios: list[float]) -> None:
-        self._overrides.baseline = self._options.baseline(base, ratios, self._progress)
+        self._amend_baseline(
+            schedule=self._options.baseline(base, ratios, self._progress).schedule, ratios=ratios
+        )
 
     def record_metric(self, value: float) -> None:
         self.counters = self.baseline.schedule.observe(self.counters, value, self.board.last[0] + 1)
@@ -193,6 +228,7 @@ class Session:
             lines=standing.committed.lines,
             head=standing.committed.head,
             unsent=self._unsent(),
+            optimizers=self._first.optimizers,
         )
 
     def close(self, farewell: Farewell) -> None:
@@ -204,6 +240,62 @@ class Session:
     @property
     def _snapshot(self) -> Snapshot | None:
         return self.connection.snapshot if self.connection else None
+
+    def _amend_baseline(self, **changes: Any) -> None:
+        self._overrides.baseline = dataclasses.replace(self.baseline, **changes)
+
+    def _record(self, step: int, previous: list[float], rates: list[float], *, clamped: bool) -> None:
+        overrides, portion = self._overrides, self.baseline.portion
+        plan, before = overrides.plan, overrides.committed
+        if (change := overrides.commit(step, self.standing.token)) is None:
+            self.publish(plan=plan)
+            return
+        lrs, previous_lrs = (with_fastest_elsewhere(values, portion) for values in (rates, previous))
+        change = replace(change, lrs=lrs, previous_lrs=previous_lrs, clamped=clamped, time=time.time())
+        unsent = (*self._unsent(), change)[-_MAX_UNSENT:] if self.leads and not self._options.replay else ()
+        held = tuple(overrides.committed.values())
+        self.publish(plan=plan, committed=Committed(held, self._lines, change.id, unsent, change.revision))
+        if self.connection is not None:
+            self.connection.wake()
+        if self.leads:
+            announce.change(self.shown_name, change, before | overrides.committed)
+
+    def _meet_ranks(self) -> Together | None:
+        together = None
+        try:
+            if self._ranks.are_several():
+                self._decider = together = Together(
+                    self._look, self._measure, self.warn, self._ranks, self._first.step
+                )
+                self.publish(ranks=self._ranks.size, missing_ranks=together.missing_ranks)
+        except Refused as refusal:  # torch.distributed was set up after `attach`, which could not refuse it
+            self._unsharable = refusal
+        if self.leads:
+            self._amend_baseline(layout=None)
+        return together
+
+    def _measure(self) -> tuple[Card, list[float]]:
+        beneath, baseline = list(finite(self.board.last[1])), self.baseline
+        # A chain has one shape on every rank, so there only the base rates differ.
+        rate = 0.0 if baseline.chained else max(beneath)
+        ratios = baseline.present_ratios(beneath) if len(beneath) == len(baseline.ratios) else baseline.ratios
+        return Card(rate, self._own_base, self.standing.peak), ratios
+
+    def _take_portion(self, portion: float, fastest: Card) -> None:
+        """Another rank holds a faster group, so this rank runs at `portion` of the run's rate."""
+        baseline = self.baseline
+        self._amend_baseline(portion=portion)
+        if baseline.chained and self._first.lineage is None:
+            ratios = [ratio / max(baseline.ratios) * portion for ratio in baseline.ratios]
+            self.rebase(self._first.chain_lr or fastest.base, ratios)
+
+    def _face(self, obstacle: Refused | None) -> None:
+        cause = obstacle and f"changes cannot reach the weights: {obstacle.cause}"
+        if cause != (self.obstacle and self.obstacle.cause):
+            self.obstacle = Refused(cause, obstacle.remedy) if obstacle and cause else None
+            self.publish(obstacle=self.obstacle and (self.obstacle.cause, self.obstacle.remedy))
+            if self.obstacle is not None and self.leads:
+                log.warning("%s: %s", self.shown_name, self.obstacle)
 
     def _take_over(self) -> bool:
         """End the earlier session. False if its daemon was silent, which must not hold up every load."""
@@ -237,10 +329,11 @@ class Session:
             timed=self._overrides.timed,
             cut=self._progress.cut if replaying else self.counters.cut,
             snapshot=self._snapshot,
+            obstacle=(found.cause, found.remedy) if (found := self._found or self._unsharable) else None,
         )
 
     def _obey(self, decision: Decision, step: int) -> bool:
-        """True if it brings a new list of overrides."""
+        """True if the rates need a new plan."""
         snapshot, standing = decision.snapshot, self.standing
         lineage = snapshot.lineage if snapshot else decision.lineage
         if (lineage, decision.token) != (standing.lineage, standing.token):
@@ -248,8 +341,15 @@ class Session:
         self._progress.elapsed = decision.elapsed
         if not self._replay.covers(step):
             self._progress.cut = min(self._progress.cut, decision.cut)
+        earlier = self.obstacle, self.baseline
+        self._face(Refused(*decision.obstacle) if decision.obstacle else self._found)
+        if decision.yardstick is not None:
+            self._yardstick = decision.yardstick
+            self.raise_peak(decision.yardstick.peak)
+        if decision.fastest is not None and self._decider.portion != self.baseline.portion:
+            self._take_portion(self._decider.portion, decision.fastest)
         if snapshot is None:
-            return False
+            return earlier[0] is not self.obstacle or earlier[1] is not self.baseline
         self.shown_name, self._lines = snapshot.name, snapshot.lines
         for warning in snapshot.warnings if self.leads else ():
             log.warning("%s", warning)

@@ -1,12 +1,13 @@
 """One optimizer's parameter groups, as lrd last saw them."""
 
-import weakref
 from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
-from lrd_client._torch.rates import Groups, TensorRates
+from lrd_client._torch.members import Member
+from lrd_client._torch.rates import Groups, without_empty
+from lrd_client._torch.tensor_rates import TensorRates
 
 rate_of = itemgetter("lr")
 
@@ -14,41 +15,55 @@ rate_of = itemgetter("lr")
 class GroupTable:
     """Which groups an optimizer has, and what kind of rates they hold. Only the training thread uses it."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = weakref.ref(optimizer)
+    def __init__(self, member: Member) -> None:
+        self.member = member
         self.known: list[dict[str, Any]] = []
+        self.place = slice(0, 0)  # of its groups among all the run's
         self.tensors = TensorRates()
         self.careful = False  # a tensor rate, or a step that a CUDA graph may capture: no update is routine
         self.written: list[float] | None = None  # what a chain left in the groups, to notice another writer
+        self._has_empty = False
+        self._surveyed = False
 
     @property
     def names(self) -> list[str | None]:
         return [None if group.get("name") is None else str(group["name"])[:200] for group in self.known]
+
+    @property
+    def regrouped(self) -> bool:
+        """Whether groups have come, gone or been replaced since the last `survey`."""
+        groups, known = self.member.stepped_groups, self.known
+        return not self._surveyed or len(groups) != len(known) or groups[-1] is not known[-1]
 
     def match(self, groups: Groups, ratios: list[float]) -> list[float | None]:
         """Make `groups` the known ones. Returns the ratio that each had among the earlier ones, if any."""
         earlier: dict[int, float] = {}
         for group, ratio in zip(self.known, ratios, strict=False):
             earlier.update(dict.fromkeys(_marks(group), ratio))
+        self._surveyed = self._surveyed and list(map(id, groups)) == list(map(id, self.known))
         self.known = list(groups)
         return [next((earlier[mark] for mark in _marks(group) if mark in earlier), None) for group in groups]
 
     def survey(self) -> None:
         self.careful = any(isinstance(group["lr"], Tensor) or group.get("capturable") for group in self.known)
+        self._has_empty = not all(group["params"] for group in self.known)
+        self._surveyed = True
 
     def start_over(self, groups: Groups = ()) -> None:
-        """Assume nothing about the rates, but that those of `groups` stay as they are."""
+        """Assume nothing about the groups, but that the rates of `groups` stay as they are."""
         rates = list(map(rate_of, groups))
         self.written = rates if rates and all(type(rate) is float for rate in rates) else None
+        self._surveyed = False
         self.tensors.forget()
 
     def floats(self, rates: list[Any], groups: Groups, *, exact: bool) -> list[float]:
         """`rates`, just read from `groups`, as floats. Unless `exact`, one on a GPU may lag."""
-        if not self.careful:
-            if type(sum(rates)) is float:
-                return rates
-            self.careful, exact = any(isinstance(rate, Tensor) for rate in rates), True
-        return self.tensors.read(groups, exact=exact)
+        if self.careful:
+            rates = self.tensors.read(groups, exact=exact)
+        elif type(sum(rates)) is not float:
+            self.careful = any(isinstance(rate, Tensor) for rate in rates)
+            rates = self.tensors.read(groups, exact=True)
+        return without_empty(rates, groups) if self._has_empty else rates
 
 
 def _marks(group: dict[str, Any]) -> list[int]:

@@ -6,14 +6,14 @@ its own with no loop.
 
 import math
 from itertools import repeat
-from typing import Any, ClassVar
-
-import torch
+from typing import Any
 
 from lrd._steering.plan import Plan
 from lrd_client._run.session import Session
 from lrd_client._step.groups import GroupTable, rate_of
-from lrd_client._torch.rates import FOREIGN_WRITER, Groups, Swapped
+from lrd_client._step.shares import Share
+from lrd_client._torch.rates import FOREIGN_WRITER, Groups
+from lrd_client._torch.tensor_rates import Swapped, is_on_device, scaled_on_device, spread_on_device
 
 _WRITTEN_MID_STEP = (
     "something wrote the optimizer's lr while an override was swapped in. The update may not have used the "
@@ -27,15 +27,14 @@ class Writer:
     After `finish`, `rates` are those of the update, and `beneath` those that it would have had untouched.
     """
 
-    writes: ClassVar[bool] = True
-    swaps: ClassVar[bool] = False
-    finishes: ClassVar[bool] = True  # whether `finish` does anything; a call that is left out is time saved
-
-    def __init__(self, plan: Plan, table: GroupTable, session: Session) -> None:
+    def __init__(self, plan: Plan | Share, table: GroupTable, session: Session) -> None:
         self.beneath: list[float] = []
         self.rates: list[float] = []
+        self.used_at = -1  # the last step, other than a routine one, that it finished
+        # A call that the stepper can leave out is time saved. Python finds these sooner on the instance.
+        self.writes, self.swaps, self.finishes = True, False, True
         self._plan, self._table, self._session = plan, table, session
-        self._lone = plan.baseline.ratios == [1.0]
+        self._lone = session.baseline.ratios == [1.0]
 
     def write(self, step: int, groups: Groups) -> None:
         """Just before the optimizer uses its rates."""
@@ -56,14 +55,16 @@ class Writer:
             return rates
         floats = self._table.floats(rates, groups, exact=exact)
         if peak < (fastest := max(floats)) < math.inf:
-            self._session.publish(peak=fastest)
+            self._session.raise_peak(fastest)
         return floats
 
 
 class ReadOnly(Writer):
     """With no chain and no override, lrd only notes the user's rates."""
 
-    writes = False
+    def __init__(self, plan: Plan | Share, table: GroupTable, session: Session) -> None:
+        super().__init__(plan, table, session)
+        self.writes = False
 
     def finish(self, optimizer: Any) -> None:
         groups = optimizer.param_groups
@@ -76,20 +77,21 @@ class Swap(Writer):
     """An override over the user's own rates. It is in the groups only during the update, because most
     schedulers compute the next rate from the last one, and would carry the override on for good."""
 
-    swaps = True
-
-    def __init__(self, plan: Plan, table: GroupTable, session: Session) -> None:
+    def __init__(self, plan: Plan | Share, table: GroupTable, session: Session) -> None:
         super().__init__(plan, table, session)
+        self.swaps = True
         self._swapped: Swapped = []
 
     def write(self, step: int, groups: Groups) -> None:
         table = self._table
         beneath = [groups[0]["lr"]] if self._lone else list(map(rate_of, groups))
+        if table.careful and self._write_on_device(step, groups):
+            return
         if table.careful or self._plan.moves or beneath != self.beneath:
             self.beneath = self._as_floats(beneath, groups, exact=True)
             self.rates = self._plan.rates(step, self.beneath)
         if table.careful:
-            self._swapped = table.tensors.swap_in(groups, self.beneath, self.rates)
+            self._swapped = table.tensors.swap_in(groups, self.rates, self.rates)
         elif self._lone:
             self._swapped = [(groups[0], beneath[0], rate := self.rates[0], None)]
             groups[0]["lr"] = rate
@@ -116,16 +118,34 @@ class Swap(Writer):
         for group, copy in zip(groups, copies, strict=False):
             if id(group) in swapped:
                 beneath, fill = swapped[id(group)]
-                copy["lr"] = beneath if fill is None else torch.full_like(beneath, fill.beneath)
+                copy["lr"] = beneath if fill is None else fill.beneath.clone()
+
+    def _write_on_device(self, step: int, groups: Groups) -> bool:
+        """Where the override is simple enough, the host need not wait for a scheduler's rate on a GPU."""
+        rates, plan = list(map(rate_of, groups)), self._plan
+        if not all(is_on_device(rate) and rate.device == rates[0].device for rate in rates):
+            return False
+        if (labels := plan.factors(step)) is not None:
+            written = scaled_on_device(groups, labels)
+        elif (fastest := plan.fastest(step)) is not None:
+            written, labels = (
+                spread_on_device(groups, fastest, self._session.baseline.ratios),
+                [1.0] * len(rates),
+            )
+        else:
+            return False
+        self.beneath = self._as_floats(rates, groups, exact=False)  # for the record alone, so it may lag
+        self.rates = plan.rates(step, self.beneath)
+        self._swapped = self._table.tensors.swap_in(groups, written, labels)
+        return True
 
 
 class Overwrite(Writer):
     """With a chain lrd owns the rates, and leaves them in the groups for all to see."""
 
-    finishes = False
-
-    def __init__(self, plan: Plan, table: GroupTable, session: Session) -> None:
+    def __init__(self, plan: Plan | Share, table: GroupTable, session: Session) -> None:
         super().__init__(plan, table, session)
+        self.finishes = False
         self._rate = math.nan  # the chain's last answer
 
     def write(self, step: int, groups: Groups) -> None:
@@ -133,7 +153,7 @@ class Overwrite(Writer):
         rate, written = plan.rule(step), table.written
         if rate != self._rate or plan.moves:
             self._rate = rate
-            self.beneath = beneath = [rate] if self._lone else plan.baseline.spread(rate)
+            self.beneath = beneath = [rate] if self._lone else plan.spread(step, rate)
             self.rates = plan.rates(step, beneath) if plan.steers else beneath
         table.written = rates = self.rates
         if table.careful:
@@ -148,6 +168,6 @@ class Overwrite(Writer):
             self._session.warn(FOREIGN_WRITER)
 
 
-def writer_for(plan: Plan, table: GroupTable, session: Session) -> Writer:
-    kind = Overwrite if plan.baseline.chained else Swap if plan.steers else ReadOnly
+def writer_for(plan: Plan | Share, table: GroupTable, session: Session) -> Writer:
+    kind = Overwrite if session.baseline.chained else Swap if plan.steers else ReadOnly
     return kind(plan, table, session)

@@ -1,13 +1,13 @@
-"""Reading and writing the groups' rates, be they floats or tensors."""
+"""What an optimizer's groups say about their rates."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from lrd._errors import Refused
 from lrd._text import non_negative
-from lrd_client._torch.readback import Readback
 
 Groups: TypeAlias = Sequence[dict[str, Any]]
 
@@ -17,15 +17,7 @@ FOREIGN_WRITER = (
 )
 
 
-class Fill(NamedTuple):
-    """An override that was written into the user's tensor."""
-
-    group: int
-    beneath: float
-    version: int
-
-
-Swapped: TypeAlias = list[tuple[dict[str, Any], Any, Any, Fill | None]]  # group, the user's rate, ours
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def checked_rates(groups: Groups, key: str = "lr") -> list[float]:
@@ -38,6 +30,29 @@ def checked_rates(groups: Groups, key: str = "lr") -> list[float]:
         raise Refused(f"a parameter group cannot be steered: {refusal.cause}", remedy) from None
 
 
+def base_rates(groups: Groups) -> list[float]:
+    """Each group's full rate, before any schedule."""
+    rates = checked_rates(groups, "initial_lr")
+    # timm's layer decay gives all groups one rate, and leaves it to the scheduler to apply `lr_scale`.
+    scales = [group.get("lr_scale", 1.0) for group in groups]
+    if len(set(rates)) == 1 and all(isinstance(scale, int | float) and scale >= 0 for scale in scales):
+        rates = [rate * scale for rate, scale in zip(rates, scales, strict=True)]
+    return without_empty(rates, groups)
+
+
+def without_empty(rates: list[float], groups: Groups) -> list[float]:
+    """A group with no parameters moves nothing, so it must not count as the fastest."""
+    fastest = max((rate for rate, group in zip(rates, groups, strict=True) if group["params"]), default=None)
+    return rates if fastest is None else [min(rate, fastest) for rate in rates]
+
+
+def highest_rate(groups: Groups) -> float | None:
+    """torch raises if a rate does not fit the type that it computes in, which is float32 or wider."""
+    wide = (torch.float64, torch.complex128)
+    weights = (weight for group in groups for weight in group["params"][:1])
+    return None if all(getattr(weight, "dtype", None) in wide for weight in weights) else _FLOAT32_MAX
+
+
 def give_own_tensors(groups: Groups) -> None:
     """Groups share the optimizer's default tensor, and one fill would set them all."""
     seen = set()
@@ -46,88 +61,3 @@ def give_own_tensors(groups: Groups) -> None:
             if id(rate) in seen:
                 group["lr"] = rate.clone()
             seen.add(id(rate))
-
-
-class TensorRates:
-    """Reads and writes rates that may be tensors. Only the training thread uses it.
-
-    Asking a GPU for a value stalls it. So this remembers each value with the tensor's version counter.
-    """
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[Tensor, int, float]] = {}
-        self._spares: dict[int, Tensor] = {}
-        self._readback = Readback[int]()
-
-    @property
-    def has_spares(self) -> bool:
-        return bool(self._spares)
-
-    def read(self, groups: Groups, *, exact: bool) -> list[float]:
-        """Unless `exact`, a rate that a scheduler wrote on a GPU may lag by a few updates."""
-        for index, value in self._readback.finished():
-            if self._known[index][1] < 0:
-                self._known[index] = self._known[index][0], -1, value
-        return [self._read(index, group["lr"], exact) for index, group in enumerate(groups)]
-
-    def overwrite(self, groups: Groups, rates: Sequence[float]) -> bool:
-        """Write `rates` for good, and tell whether somebody else had written since the last time."""
-        foreign = False
-        for index, (group, rate) in enumerate(zip(groups, rates, strict=True)):
-            if not isinstance(tensor := group["lr"], Tensor):
-                group["lr"] = rate
-                continue
-            known = self._known.get(index)
-            untouched = known is not None and known[0] is tensor and known[1] == tensor._version
-            foreign = foreign or (known is not None and not untouched)
-            if known is not None and known[0] is not tensor:
-                give_own_tensors(groups)
-            if known is None or not untouched or known[2] != rate:
-                self._fill(index, group["lr"], rate)
-        return foreign
-
-    def swap_in(self, groups: Groups, beneath: Sequence[float], rates: Sequence[float]) -> Swapped:
-        swap: Swapped = []
-        filled: dict[int, float] = {}
-        for index, (group, rate) in enumerate(zip(groups, rates, strict=True)):
-            users = group["lr"]
-            if not isinstance(users, Tensor):
-                group["lr"] = rate
-                swap.append((group, users, rate, None))
-            elif id(users) not in filled:
-                filled[id(users)] = rate
-                self._fill(index, users, rate)
-                swap.append((group, users, users, Fill(index, beneath[index], users._version)))
-            elif filled[id(users)] != rate:
-                # The user may fill the shared tensor by hand, so it is only set aside for this update.
-                if index not in self._spares:
-                    self._spares[index] = users.clone()
-                group["lr"] = spare = self._spares[index].fill_(rate)
-                swap.append((group, users, spare, None))
-        return swap
-
-    def undo(self, tensor: Tensor, fill: Fill) -> None:
-        if tensor._version == fill.version:  # else the user has written a rate since
-            self._fill(fill.group, tensor, fill.beneath)
-
-    def forget(self) -> None:
-        self._known, self._spares, self._readback = {}, {}, Readback[int]()
-
-    def _fill(self, index: int, tensor: Tensor, rate: float) -> None:
-        tensor.detach().fill_(rate)  # shares the version counter, and works on a rate that requires grad
-        self._known[index] = tensor, tensor._version, rate
-
-    def _read(self, index: int, rate: Any, exact: bool) -> float:
-        if not isinstance(rate, Tensor):
-            return float(rate)
-        if rate.is_cpu:
-            return rate.item()
-        known = self._known.get(index)
-        if known is not None and known[0] is rate and known[1] == rate._version:
-            return known[2]
-        if exact or known is None:
-            self._known[index] = rate, rate._version, rate.item()
-        else:
-            self._readback.start(index, rate)
-            self._known[index] = rate, -1, known[2]
-        return self._known[index][2]

@@ -22,15 +22,22 @@ class Readback(Generic[_Tag]):
     def __init__(self) -> None:
         self._in_flight: deque[tuple[_Tag, torch.Tensor, Any]] = deque()
 
-    def start(self, tag: _Tag, value: torch.Tensor) -> None:
-        if value.device.type not in ("cuda", "xpu") or len(self._in_flight) >= _MAX_IN_FLIGHT:
-            return
-        device = torch.get_device_module(value.device)
-        copy, done = value.detach().to("cpu", non_blocking=True), device.Event()
-        done.record(device.current_stream(value.device))
-        self._in_flight.append((tag, copy, done))
+    def start(self, tag: _Tag, value: torch.Tensor) -> bool:
+        """False if there will be no answer."""
+        if len(self._in_flight) >= _MAX_IN_FLIGHT:
+            return False
+        if value.is_cpu:
+            self._in_flight.append((tag, value.detach().clone(), None))
+        elif value.device.type in ("cuda", "xpu"):
+            device = torch.get_device_module(value.device)
+            copy, done = value.detach().to("cpu", non_blocking=True), device.Event()
+            done.record(device.current_stream(value.device))
+            self._in_flight.append((tag, copy, done))
+        else:
+            return False
+        return True
 
     def finished(self) -> Iterator[tuple[_Tag, float]]:
-        while self._in_flight and self._in_flight[0][2].query():
+        while self._in_flight and ((done := self._in_flight[0][2]) is None or done.query()):
             tag, copy, _ = self._in_flight.popleft()
             yield tag, float(copy)

@@ -20,6 +20,8 @@ def override_id(*seed: object) -> str:
 def check_additions(run: Run, kept: Sequence[Override], added: Sequence[Override]) -> None:
     """Refuse unless `added` may join `kept`."""
     facts, everything = run.record.facts, [*kept, *added]
+    if facts.obstacle and run.record.state == "running":  # the script may be mended before its next start
+        raise Refused(*facts.obstacle)
     if len(everything) > protocol.MAX_OVERRIDES:
         raise Refused(f"{run.name} would hold more than the limit of 1,000 overrides", "Clear some first.")
     if any(override.schedule for override in added):
@@ -31,7 +33,7 @@ def check_additions(run: Run, kept: Sequence[Override], added: Sequence[Override
     ratios = reported_baseline(facts).present_ratios(facts.scheduled)
     for step in starts[:100]:  # the trainer checks again at every start
         acting = [o for o in run.acting(everything, step) if (o.group or 0) < len(ratios)]
-        for key, refusal in guard.offenders(acting, fresh, step, facts.peak, ratios).items():
+        for key, refusal in guard.offenders(acting, fresh, step, facts.peak, ratios, facts.ceiling).items():
             if key in fresh:
                 raise refusal
 

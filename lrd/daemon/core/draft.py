@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from lrd import protocol
 from lrd._errors import Refused, suggest
 from lrd._positions import Position, Units, position
+from lrd._steering.aims import Layout
 from lrd._steering.stack import bind_followed
 from lrd._text import non_negative, plain, quoted
 from lrd.chain._door import Progress, from_data, to_data
@@ -49,11 +50,11 @@ class OverrideDraft:
             over=_length(self.over, "--over", units),
             shape=self.shape,
             duration=_length(self.duration, "--for", units),
-            group=None if self.group is None else _group_index(self.group, facts.groups),
             force=self.force,
             pinned=self.pinned,
             author=author,
             reason=self.reason,
+            **_aim(self.group, facts),
         )
 
 
@@ -151,16 +152,14 @@ def _shape(shape: str | None, over: Position | None) -> Shape:
     return cast(Shape, shape.lower())
 
 
-def _group_index(group: int | str, names: tuple[str | None, ...]) -> int:
-    text = str(group)
-    named = [index for index, name in enumerate(names) if name == group]
-    named = named or [index for index in range(len(names)) if str(index) == text]
-    named = named or [index for index, name in enumerate(names) if name and name.lower() == text.lower()]
-    if len(named) == 1:
-        return named[0]
-    listed = ", ".join(f"{index} ({plain(name)})" if name else str(index) for index, name in enumerate(names))
-    cause = f"several groups are named {quoted(group)}" if named else f"there is no group {quoted(group)}"
-    raise Refused(cause, f"Give one of these by index or name: {listed}.")
+def _aim(group: int | str | None, facts: Facts) -> dict[str, Any]:
+    """The fields of an override that say which groups it aims at."""
+    if group is None:
+        return {}
+    own = len(facts.groups) - facts.elsewhere
+    found = Layout(facts.groups[:own], facts.optimizers[:own]).find(group)
+    by_name = facts.ranks > 1 and str(group) != str(found.start)
+    return {"group": found.start, "span": len(found), "aim": str(group) if by_name else None}
 
 
 def _fit_schedule(data: dict[str, Any], facts: Facts) -> tuple[float, dict[str, Any]]:

@@ -11,11 +11,13 @@ from msgspec.structs import replace
 
 from lrd._errors import Refused
 from lrd._steering import stack
+from lrd._steering.aims import Layout
 from lrd._text import plain, rate_text
 from lrd.daemon.core.run import Run, Ticket
 from lrd.protocol import Change, Override, Reply, refusal, refusal_in_drop
 
 _MAX_TICKETS = 2000
+_OPTIMIZERS_SHOWN = 8
 _REMARKABLE_DROP = 1000
 
 
@@ -65,7 +67,11 @@ def _final_reply(run: Run, ticket: Ticket, change: Change, overrides: Mapping[st
     lr, previous = stack.aimed_at(override, change.lrs), stack.aimed_at(override, change.previous_lrs)
     moved = f"applied at step {change.step:,}, {rate_text(previous)} -> {rate_text(lr)}"
     guarded = [drop for drop in change.drop if drop.cause == "guard" and drop.id != key][:10]
-    notes = (*ticket.notes, *(f"the guard ended override {drop.id}: {drop.message}" for drop in guarded))
+    notes = (
+        *_each_optimizer(run, change),
+        *ticket.notes,
+        *(f"the guard ended override {drop.id}: {drop.message}" for drop in guarded),
+    )
     reply = Reply("applied", run.name, ticket.override, change.step, lr, previous, notes=notes)
     if not ticket.adds:
         ended = f"override {key} ended" if key else "back on the schedule"
@@ -86,6 +92,22 @@ def _final_reply(run: Run, ticket: Ticket, change: Change, overrides: Mapping[st
         message = f"scheduled for step {start:,} (override {key})"
         return replace(reply, outcome="scheduled", step=start, lr=None, previous_lr=lr, message=message)
     return replace(reply, step=start, previous_lr=None, message=f"applied at step {start:,} (override {key})")
+
+
+def _each_optimizer(run: Run, change: Change) -> list[str]:
+    facts = run.record.facts
+    spans = list(Layout(facts.groups, facts.optimizers).spans().items())
+    if len(spans) < 2 or len(change.lrs) != len(facts.groups):
+        return []
+    moves = [
+        " -> ".join(
+            rate_text(max(rates[s.start : s.stop], default=None))
+            for rates in (change.previous_lrs, change.lrs)
+        )
+        for _, s in spans[:_OPTIMIZERS_SHOWN]
+    ]
+    listed = ", ".join(f"{plain(name)} {move}" for (name, _), move in zip(spans, moves, strict=False))
+    return [listed + f" and {len(spans) - len(moves)} more" * (len(spans) > len(moves))]
 
 
 def _outranked(run: Run, override: Override, link: str, lr: float | None) -> str:

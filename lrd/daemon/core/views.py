@@ -1,6 +1,7 @@
 """A run as operators see it. No I/O."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -24,14 +25,13 @@ def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Sta
     problems = [*daemon_problems, run.file_problem, *record.problems, *facts.problems]
     if facts.missing_ranks:
         problems.append(f"overrides are refused: {missing_ranks(facts)}")
-    rates = facts.lrs if len(facts.lrs) == len(facts.groups) else [None] * len(facts.groups)
     return protocol.Status(
         run=run.name,
         state=record.state,
         step=facts.step,
         lr=max(facts.lrs, default=None),
         source=_source(record),
-        groups=[protocol.GroupStatus(i, name, rates[i]) for i, name in enumerate(facts.groups)],
+        groups=_groups(facts),
         chain=[_link(run, link, acting) for link in facts.links],
         overrides=[_override(run, override, acting, answering) for override in ordered],
         problems=[problem for problem in problems if problem],
@@ -95,6 +95,13 @@ def marks(timeline: Sequence[Change]) -> list[Mark]:
             rates = max(change.lrs, default=None), max(change.previous_lrs, default=None)
             found.append(Mark(change.step, ", ".join(texts[:3]) + ", ..." * (len(texts) > 3), reason, *rates))
     return found
+
+
+def _groups(facts: protocol.Facts) -> list[protocol.GroupStatus]:
+    rows = zip_longest(
+        facts.groups, facts.lrs if len(facts.lrs) == len(facts.groups) else (), facts.optimizers
+    )
+    return [protocol.GroupStatus(index, *row) for index, row in enumerate(rows)]
 
 
 def _source(record: Record) -> str:

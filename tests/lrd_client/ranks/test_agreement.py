@@ -31,7 +31,7 @@ def rank_group(store, monkeypatch):
 
 
 def seated(rank_group, size, steps=None):
-    ranks = [Agreement(rank_group(rank, size), steps[rank] if steps else 0) for rank in range(size)]
+    ranks = [Agreement(rank_group(rank, size), steps[rank] if steps else 0, b"card") for rank in range(size)]
     for agreement in ranks:
         agreement.sync()
     ranks[0]._look_for_missing()

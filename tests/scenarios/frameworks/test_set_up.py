@@ -54,15 +54,10 @@ def test_a_schedule_file_and_keywords_reach_the_hook(daemon, tmp_path):
     assert module.meter.rates == [0.15] * 12
 
 
-@pytest.mark.parametrize("home_module", ["elsewhere", "deepspeed.runtime.zero.stage_1_and_2"])
-def test_an_optimizer_that_cannot_be_hooked_is_refused_with_the_remedy(home_module):
+def test_an_optimizer_that_cannot_be_hooked_is_refused_with_the_remedy():
     class Unhookable(torch.optim.Optimizer):
-        __module__ = home_module
-
         def __init__(self, inner):
             self.param_groups, self.state, self.defaults = inner.param_groups, inner.state, inner.defaults
-            if home_module != "elsewhere":
-                self.optimizer = inner  # which DeepSpeed steps once for each group
 
         def step(self, closure=None):
             raise AssertionError("training began")

@@ -86,7 +86,7 @@ def raced(process_group=None):
         optimizer.step()
         rates.append(-probe[0].item())
         if RANK == 0 and len(rates) % 10 == 0:
-            keys.append(dist.group.WORLD.get_group_store().num_keys())
+            keys.append(dist.distributed_c10d._get_default_store().num_keys())
     return {"rates": rates, "weights": [p.tolist() for p in model.parameters()], "keys": keys}
 
 
@@ -259,7 +259,9 @@ def start():
     attempt = dist.PrefixStore(os.environ.pop("TORCHELASTIC_RESTART_COUNT"), store)
     dist.init_process_group("gloo", store=attempt, rank=rank, world_size=size)
     if "elastic" in sys.argv:
-        dist.ProcessGroup.get_group_store = lambda group: dist.PrefixStore(group.group_name, store)
+        dist.distributed_c10d._get_process_group_store = lambda group: dist.PrefixStore(
+            group.group_name, store
+        )
 
 
 if __name__ == "__main__":

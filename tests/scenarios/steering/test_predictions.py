@@ -7,7 +7,7 @@ from lrd.chain import Chain, Constant, File, Plateau, Socket
 from support.trainer import Trainer
 
 
-@pytest.mark.parametrize("min_lr", [0.0])
+@pytest.mark.parametrize("min_lr", [0.0, 0.04])
 def test_a_dry_run_comes_true_in_the_weights_under_a_plateau_link(daemon, min_lr):
     plateau = Plateau(factor=0.5, patience=0, min_lr=min_lr)
     for name, links in {"above": [plateau, File(), Socket()], "beneath": [File(), Socket(), plateau]}.items():

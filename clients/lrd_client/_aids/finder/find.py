@@ -29,7 +29,7 @@ from lrd_client._log import log
 from lrd_client._ranks.sweep import Ranks
 from lrd_client._torch.backup import Backup, check_restorable, random_state_kept
 from lrd_client._torch.compiler import uncompiled
-from lrd_client._torch.optimizers import hookable
+from lrd_client._torch.members import only_member
 
 Batch = TypeVar("Batch")
 
@@ -66,7 +66,7 @@ def find_lr(
         sweep = Sweep(start, end, steps, beta, stop_factor)
         _check_choices(strength, mode)
         _check_training(model, batches, train_step, scaler)
-        stepper = hookable(optimizer)
+        stepper: Any = only_member(optimizer).holder()
         if plot is None and mode != "set":
             plot = _DEFAULT_GRAPH
         graph = check_graph_path(plot) if plot is not None and ranks.rank == 0 else None

@@ -1,0 +1,170 @@
+"""Deciding for several ranks at once."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+from msgspec.json import decode, encode
+from msgspec.structs import replace
+
+from lrd._text import quoted
+from lrd_client._ranks.agreement import UNEVEN, Agreement
+from lrd_client._ranks.group import RankGroup
+from lrd_client._run.deciders import Alone, Card, Decision, Look, Yardstick
+
+_OBSTACLE = "obstacle"
+_NOTES_SECONDS = 1.0
+_SURVEY_SECONDS = 2.0  # a rank that has run out of input never answers
+_SURVEY_WINDOWS = 2
+
+
+class Together:
+    """The decider of one rank among several. Rank 0 proposes, and all read the verdict once a window.
+
+    Where the ranks' rates differ, a change is preceded by a survey of them. If the store goes away, as when
+    the rank that hosts it has finished, each rank trains on with what it holds. The training thread uses it.
+    """
+
+    def __init__(
+        self,
+        look: Look,
+        measure: Callable[[], tuple[Card, list[float]]],
+        warn: Callable[[str], None],
+        ranks: RankGroup,
+        step: int,
+    ) -> None:
+        """`measure` gives this rank's card and its groups' ratios. This waits briefly for the other ranks."""
+        self.next_poll: float = step
+        self.portion = 1.0
+        self._own, self._measure, self._warn, self._ranks = Alone(look), measure, warn, ranks
+        self._in_force = look()
+        self._card = measure()[0]  # the one that this rank gave in the last survey
+        self._agreement = Agreement(ranks, step, encode(self._card))
+        self._cut_off = False
+        # Only rank 0 uses the rest.
+        self._fastest: Card | None = None
+        self._uneven = False
+        self._survey, self._surveyed = 0, (0, 0.0)  # its number; the windows and the time since it was asked
+        self._surveying = False
+        self._obstacle: tuple[str, str] | None = None
+        self._notes_read = 0.0
+        self._guarded(self._agreement.await_start)
+
+    @property
+    def missing_ranks(self) -> tuple[int, ...]:
+        return tuple(range(1, self._ranks.size)) if self._cut_off else self._agreement.missing
+
+    def open(self, in_force: Decision) -> None:
+        """Rank 0's first proposal, which the others wait for. `in_force` is what all began with."""
+        self._in_force = in_force
+        self._guarded(lambda: self._propose(first=True))
+
+    def poll(self, step: int) -> Decision | None:
+        if self._agreement.disbanded:
+            self.next_poll = math.inf
+            return self._own.poll(step)
+        if self._cut_off:
+            decision = replace(self._own.news(), snapshot=None, cut=self._in_force.cut)
+            self.next_poll = step + 1 if decision.timed else math.inf
+            return decision
+        earlier = self._in_force
+        self._guarded(lambda: self._sync(step))
+        return None if self._in_force is earlier else self._in_force
+
+    def leave(self) -> None:
+        with suppress(RuntimeError):
+            if not self._cut_off:
+                self._agreement.leave()
+
+    def _guarded(self, use_store: Callable[[], object]) -> None:
+        try:
+            if not self._cut_off:
+                use_store()
+        except RuntimeError as error:
+            self._cut_off = True
+            self._warn(
+                f"torch.distributed's store is gone ({quoted(str(error))}), as it is once the rank that "
+                "hosts it has finished. Training goes on with the overrides in force, and takes no more."
+            )
+
+    def _sync(self, step: int) -> None:
+        agreement = self._agreement
+        self._propose()
+        if step < self.next_poll:
+            return
+        card = self._measure()[0]
+        if (obstacle := self._own.news().obstacle) and self._ranks.rank != 0:
+            agreement.tell(_OBSTACLE, encode([f"on rank {self._ranks.rank}, {obstacle[0]}", obstacle[1]]))
+        if (data := agreement.sync(b"%.9g" % card.rate)) is not None:
+            decision = self._in_force = decode(data, type=Decision)
+            if decision.fastest is not None:
+                self.portion = _portion(self._card, decision.fastest)
+            if decision.survey is not None:
+                self._card = card
+                agreement.post_card(decision.survey, encode(card))
+        self.next_poll = step + agreement.window
+        self._surveyed = self._surveyed[0] + 1, self._surveyed[1]
+        self._propose()
+
+    def _propose(self, *, first: bool = False) -> None:
+        agreement, in_force = self._agreement, self._in_force
+        if not agreement.may_propose:
+            return
+        fastest = None
+        if always := agreement.call_roll() or first:  # a rank that came late has yet to learn the lineage
+            fastest = self._tally(agreement.cards)
+        decision = self._own.news()
+        if agreement.missing:  # a rank that never hears of a change must not be left behind
+            decision = replace(
+                decision, snapshot=None, timed=False, elapsed=in_force.elapsed, cut=in_force.cut
+            )
+        if decision.snapshot or time.monotonic() > self._notes_read + _NOTES_SECONDS:
+            self._read_notes()
+        if decision.snapshot and self._uneven and not always:
+            decision = self._after_survey(decision)
+        decision = replace(
+            decision, fastest=decision.fastest or fastest, obstacle=decision.obstacle or self._obstacle
+        )
+        news = decision.snapshot or decision.survey or decision.obstacle != in_force.obstacle
+        if always or news or decision.timed or decision.cut < in_force.cut or agreement.resizes:
+            agreement.propose(encode(self._own.pass_on(replace(decision, yardstick=self._yardstick()))))
+
+    def _after_survey(self, decision: Decision) -> Decision:
+        """`decision`, with its snapshot held back until the ranks have said how fast they are now."""
+        if not self._surveying:
+            self._surveying, self._survey, self._surveyed = True, self._survey + 1, (0, time.monotonic())
+            return replace(decision, snapshot=None, survey=self._survey)
+        windows, asked = self._surveyed
+        cards = self._agreement.collect_cards(self._survey)
+        if cards is None and (windows <= _SURVEY_WINDOWS or time.monotonic() < asked + _SURVEY_SECONDS):
+            return replace(decision, snapshot=None)
+        self._surveying = False
+        return replace(decision, fastest=None if cards is None else self._tally(cards))
+
+    def _tally(self, others: list[bytes]) -> Card:
+        cards = {self._card, *(decode(card, type=Card) for card in others)}
+        self._uneven = self._uneven or len(cards) > 1
+        self._fastest = Card(*map(max, zip(*map(msgspec.structs.astuple, cards), strict=True)))
+        return self._fastest
+
+    def _read_notes(self) -> None:
+        self._notes_read = time.monotonic()
+        self._uneven = self._uneven or self._agreement.note(UNEVEN) is not None
+        if self._obstacle is None and (note := self._agreement.note(_OBSTACLE)):
+            self._obstacle = decode(note, type=tuple[str, str])
+
+    def _yardstick(self) -> Yardstick:
+        card, ratios = self._measure()
+        peak = max(card.peak, self._fastest.peak if self._fastest else 0.0)
+        portion = _portion(self._card, self._fastest) if self._fastest else 1.0
+        return Yardstick(
+            peak, ratios if portion == 1 else [*(r / max(ratios) * portion for r in ratios), 1.0]
+        )
+
+
+def _portion(own: Card, fastest: Card) -> float:
+    """Rounded, so that it is the same at every step of a schedule that all ranks follow in proportion."""
+    part, whole = (own.rate, fastest.rate) if own.rate else (own.base, fastest.base)
+    return min(1.0, float(f"{part / whole:.12g}")) if whole else 1.0

@@ -1,0 +1,169 @@
+"""Checking that the groups which lrd steers are the ones that move the weights.
+
+It watches a run's first updates, and those from a change on. It goes by positive evidence alone: weights
+that stand still prove nothing, since the rate may be 0, or the update too small for bfloat16.
+"""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lrd._errors import Refused
+from lrd_client._torch.compiler import uncompiled
+from lrd_client._torch.members import Member, Members
+from lrd_client._torch.tensor_rates import is_on_device
+from lrd_client._torch.weights import WeightSample
+
+_OUT_OF_STEP = Refused(
+    "the weights move during the backward pass, and not in the optimizer's step()",
+    "Attach to the optimizers that the gradient hooks step. Or attach with manual=True, and call "
+    "hook.before_step() before backward() and hook.after_step() after it.",
+)
+_COPIES = Refused(
+    "the optimizer's param_groups are fresh copies each time, so a rate that is written there is lost",
+    "Attach to the torch optimizer inside it.",
+)
+_OWN_RATE = Refused(
+    "the optimizer has relative_step=True, so it works out its own rate and ignores lr",
+    "Build it with relative_step=False and an lr.",
+)
+_IN_PARTS = Refused(
+    "something steps the optimizer once for each group, with the other groups taken out, as DeepSpeed does",
+    "Attach to what does so: attach(engine), after deepspeed.initialize.",
+)
+_CAPTURED = Refused(
+    "a CUDA graph has captured the rate as a fixed number",
+    'Build the optimizer with lr=torch.tensor(1e-3, device="cuda"), and capture that.',
+)
+
+
+class Witness:
+    """Watches one optimizer's `step()`. Only the training thread uses it.
+
+    `obstacle` says why changes cannot work, once there is evidence of that.
+    """
+
+    def __init__(self, member: Member) -> None:
+        self.obstacle: Refused | None = None
+        self._member = member
+        self._sample: WeightSample | None = None
+        self._handles: list[Any] = []
+        self._earlier: WeightSample | None = None  # from the end of the update before
+        self._strikes = 0  # updates in a row that the weights moved before, and not in
+        self._last_rates: list[float] = []
+        self._inner_rates = weakref.WeakKeyDictionary[Any, list[Any]]()  # of optimizers that ours steps
+        self._inner_steps: list[tuple[str, int, Any, Any]] = []  # class, our group, its rate before and now
+        self._dropped: dict[int, dict[str, Any]] = {}  # groups that were there, and have gone
+
+    def before(self, *, follows_on: bool) -> None:
+        """Before any rate is written. `follows_on` says that the update before this one was watched too."""
+        self.stop()
+        groups = self._member.stepped_groups
+        weights = [weight for group in groups for weight in group["params"] if isinstance(weight, Tensor)]
+        self._earlier, self._sample = self._sample if follows_on else None, WeightSample(weights)
+        self._inner_steps = []
+        for inner in list(self._inner_rates):
+            self._inner_rates[inner] = [group.get("lr") for group in inner.param_groups]
+        self._handles = [
+            register_optimizer_step_pre_hook(uncompiled(self._before_inner_step)),
+            register_optimizer_step_post_hook(uncompiled(self._after_inner_step)),
+        ]
+        if all(group.get("relative_step") for group in groups):
+            self.obstacle = _OWN_RATE
+        elif not _keeps_what_is_written(self._member):
+            self.obstacle = _COPIES
+
+    def after(self, beneath: list[float], rates: list[float], *, chained: bool) -> None:
+        """`rates` are what lrd believes the update to have used."""
+        self.stop()
+        sample, last, self._last_rates = self._sample, self._last_rates, rates
+        if sample is None:
+            return
+        deaf = next(
+            (step[0] for step in self._inner_steps if _ignored(*step[1:], beneath, rates, last)), None
+        )
+        hooked = sample.may_move_in_backward()
+        if not (deaf or hooked or self.obstacle):  # the usual case, in which no GPU is waited for
+            self._sample, self._strikes = None, 0
+            return
+        moved = sample.changed()
+        moved_before = hooked and self._earlier is not None and sample.began_apart_from(self._earlier)
+        # A chain leaves its rates in the groups, where a gradient hook may read them. Only a 0 can tell.
+        telling = not any(last) if chained else any(beneath)
+        self._strikes = self._strikes + 1 if moved_before and telling and not moved else 0
+        if deaf and not moved:
+            self.obstacle = Refused(
+                f"a {deaf} inside the optimizer moves the weights, at a rate of its own",
+                f"Attach to that {deaf}, or to a list of all that are inside.",
+            )
+        elif self._strikes > 1 and not self._inner_steps:
+            self.obstacle = _OUT_OF_STEP
+        elif moved and self.obstacle is _OUT_OF_STEP:
+            self.obstacle = None
+        sample.renew()
+
+    def stop(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def regrouped(self, before: Sequence[dict[str, Any]], now: Sequence[dict[str, Any]]) -> None:
+        """Groups may be removed for good. One that comes back while another goes was only set aside."""
+        gone = {id(group): group for group in before if not any(group is other for other in now)}
+        if gone and len(now) == 1 and id(now[0]) in self._dropped:
+            self.obstacle = _IN_PARTS
+        self._dropped = gone
+
+    def captured(self) -> None:
+        """A CUDA graph is recording this optimizer's step, or is replaying it."""
+        if not all(is_on_device(group["lr"]) for group in self._member.stepped_groups):
+            self.obstacle = _CAPTURED
+
+    def _before_inner_step(self, inner: Any, args: Any, kwargs: Any) -> None:
+        if self._sample is None or inner is self._member.stepped():
+            return
+        groups = self._member.stepped_groups
+        ours = {id(weight): index for index, group in enumerate(groups) for weight in group["params"]}
+        earlier = self._inner_rates.setdefault(inner, [])
+        for place, group in enumerate(inner.param_groups):
+            index = next((ours[id(weight)] for weight in group["params"] if id(weight) in ours), None)
+            if index is not None and group is not groups[index] and type(group.get("lr")) is float:
+                before = earlier[place] if place < len(earlier) else None
+                self._inner_steps.append((type(inner).__name__, index, before, group["lr"]))
+        if self._inner_steps:
+            self._sample.set_aside()
+
+    def _after_inner_step(self, inner: Any, args: Any, kwargs: Any) -> None:
+        if self._sample is not None and self._inner_steps and inner is not self._member.stepped():
+            self._sample.renew(keep_aside=True)
+
+
+def _ignored(
+    group: int, before: Any, now: float, beneath: list[float], rates: list[float], last: list[float]
+) -> bool:
+    """Whether an inner optimizer's rate stayed where it was, in a step for which ours had changed."""
+    if group >= len(rates) or math.isclose(now, rates[group], rel_tol=1e-6):
+        return False
+    if before is None or len(last) != len(rates):
+        return now == beneath[group]
+    return bool(now == before) and rates[group] != last[group]
+
+
+def _keeps_what_is_written(member: Member) -> bool:
+    group = member.stepped_groups[0]
+    if group is member.stepped_groups[0] or type(rate := group["lr"]) is not float:
+        return True
+    group["lr"] = probe = rate / 2 or 1.0  # a fresh object may still be a view of the real group
+    kept = bool(member.stepped_groups[0]["lr"] == probe)
+    group["lr"] = rate
+    return kept
+
+
+def replays_a_graph(members: Members) -> bool:
+    """Whether an update that ran no Python of the optimizer's can only have been a CUDA graph's."""
+    groups = members.param_groups
+    return torch.cuda.is_initialized() and all(group.get("capturable") for group in groups)  # type: ignore[no-untyped-call]

@@ -1,0 +1,204 @@
+"""Finding the torch optimizers inside whatever a script hands to lrd: a wrapper, a container, a list."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lrd._errors import Refused
+from lrd._text import plain, quoted
+from lrd_client._torch import deepspeed
+
+_MAX_MEMBERS = 1000
+_MAX_WRAPPERS = 8
+
+
+class Member:
+    """One optimizer of a run. It holds weak references, so that a hook keeps no optimizer alive.
+
+    Three objects may share the work, though mostly they are one. `holder` saves and loads the state, and
+    `stepped` runs the step hooks. `engine_optimizer` is DeepSpeed's, if its `step()` is the real update.
+    """
+
+    def __init__(self, name: str | None, holder: Any, stepped: Any, engine_optimizer: Any = None) -> None:
+        self.name = name  # None for an optimizer that was passed by itself
+        self.holder, self.stepped = weakref.ref(holder), weakref.ref(stepped)
+        self.engine_optimizer = None if engine_optimizer is None else weakref.ref(engine_optimizer)
+
+    @property
+    def saved_groups(self) -> list[dict[str, Any]]:
+        return getattr(self.holder(), "param_groups", [])
+
+    @property
+    def stepped_groups(self) -> list[dict[str, Any]]:
+        return getattr(self.stepped(), "param_groups", [])
+
+    def join(self, engine: Any) -> bool:
+        """Note the engine's optimizer if it wraps this one, and tell whether it does."""
+        if (
+            ours := getattr(engine, "basic_optimizer", None) is self.holder()
+        ) and engine.optimizer is not None:
+            self.engine_optimizer = weakref.ref(engine.optimizer)
+        return ours
+
+
+class Members(list[Member]):
+    """A run's optimizers. Where one optimizer is expected, it reads as one that has all their groups."""
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for member in self for group in member.saved_groups]
+
+    @property
+    def first(self) -> Any:
+        """The optimizer whose state carries the run's."""
+        return self[0].holder()
+
+
+def members_of(given: Any, *, manual: bool = False) -> Members:
+    """With `manual`, anything with `param_groups` will do. Raises `Refused`, and changes nothing."""
+    members = Members(_found(given, None, manual, _MAX_WRAPPERS))
+    if not members:
+        raise Refused(f"the {type(given).__name__} holds no optimizer", "Pass at least one torch optimizer.")
+    if len(members) > _MAX_MEMBERS:
+        raise Refused(
+            f"{len(members):,} optimizers are more than a run's limit of 1,000", "Use groups instead."
+        )
+    if len({id(member.stepped()) for member in members}) < len(members):
+        raise Refused("the same optimizer is given twice", "Pass each one once.")
+    _number_namesakes(members)
+    for engine in deepspeed.engines():
+        for member in members:
+            member.join(engine)
+    return members
+
+
+def _found(thing: Any, name: str | None, manual: bool, depth: int) -> Iterator[Member]:
+    entries = thing if isinstance(thing, Mapping | list | tuple) else _contents(thing)
+    if entries is None or not depth:
+        yield _member(thing, name, manual)
+    elif isinstance(entries, Mapping):
+        for key, entry in entries.items():
+            yield from _found(entry, _checked_name(key), manual, depth - 1)
+    else:
+        for entry in entries:
+            if (
+                getattr(entry, "is_stub_optimizer", False) is not True
+            ):  # Megatron's, on a rank with no weights
+                yield from _found(entry, name or "", manual, depth - 1)
+
+
+def _contents(container: Any) -> Any:
+    """The list or dict of optimizers in a container, such as torchtitan's and Megatron's.
+
+    A container that runs hooks and shares its groups with them is left whole: it is as good as an optimizer.
+    """
+    for layer in _layers(container):
+        if deepspeed.is_part(layer):
+            return None
+        if (entries := _optimizers_in(layer)) is not None:
+            inner = entries.values() if isinstance(entries, Mapping) else entries
+            return None if _holds_state(layer) and all(_shares_groups(layer, o) for o in inner) else entries
+    return None
+
+
+def _optimizers_in(thing: Any) -> Any:
+    for value in getattr(thing, "__dict__", {}).values():
+        if isinstance(value, dict | list | tuple) and value:
+            entries = value.values() if isinstance(value, dict) else value
+            if all(map(_is_optimizer, entries)):
+                return value
+    return None
+
+
+def _member(thing: Any, name: str | None, manual: bool) -> Member:
+    layers = list(_layers(thing))
+    wrappers = [layer for layer in layers if deepspeed.is_part(layer)]
+    if manual and not wrappers:
+        if not getattr(thing, "param_groups", None):
+            raise Refused(f"a {type(thing).__name__} has no param_groups", "Pass the optimizer first.")
+        return Member(_named(name, thing), thing, thing)
+    if wrappers:
+        layers = layers[layers.index(wrappers[-1]) + 1 :]
+    holder = next(filter(_holds_state, layers), None)
+    if holder is None:
+        raise _unhookable(thing)
+    stepped = next(filter(_runs_step_hooks, layers))
+    # A SAM-like wrapper holds the state, but may update through its base optimizer's `step` alone.
+    base = getattr(stepped, "base_optimizer", None)
+    if isinstance(base, Optimizer) and base.param_groups is stepped.param_groups:
+        stepped = base
+    outermost = next((layer for layer in wrappers if not deepspeed.is_engine(layer)), None)
+    return Member(_named(name, holder), holder, stepped, outermost or (holder if wrappers else None))
+
+
+def _layers(thing: Any) -> Iterator[Any]:
+    """The thing, and then each optimizer that it wraps, down to the first that torch built whole."""
+    for _ in range(_MAX_WRAPPERS):
+        yield thing
+        if _holds_state(thing):
+            return
+        inner = getattr(thing, "optimizer", None)
+        if inner is None:  # timm, for one, has another name for it
+            others = getattr(thing, "__dict__", {}).values()
+            inner = next((o for o in others if _is_optimizer(o) and _shares_groups(thing, o)), None)
+        if (thing := inner) is None:
+            return
+
+
+def _is_optimizer(thing: object) -> bool:
+    kind = type(thing)
+    has_groups = hasattr(kind, "param_groups") or "param_groups" in getattr(thing, "__dict__", ())
+    return has_groups and callable(getattr(kind, "step", None))
+
+
+def _runs_step_hooks(thing: Any) -> bool:
+    has_table = "_optimizer_step_pre_hooks" in getattr(thing, "__dict__", ())
+    return has_table and isinstance(thing, Optimizer) and getattr(type(thing).step, "hooked", False)
+
+
+def _holds_state(thing: Any) -> bool:
+    return _runs_step_hooks(thing) and "_optimizer_state_dict_post_hooks" in vars(thing)
+
+
+def _shares_groups(outer: Any, inner: Any) -> bool:
+    return set(map(id, inner.param_groups)) <= set(map(id, getattr(outer, "param_groups", ())))
+
+
+def _unhookable(thing: Any) -> Refused:
+    if deepspeed.is_engine(thing) and thing.optimizer is None:
+        return Refused("the DeepSpeed engine has no optimizer", "Give deepspeed.initialize one.")
+    if not hasattr(thing, "param_groups"):
+        return Refused(f"a {type(thing).__name__} is not an optimizer", "Pass the torch optimizer first.")
+    return Refused(
+        f"{type(thing).__name__} does not run torch's step hooks",
+        "Pass the torch optimizer that it wraps. Or use attach(optimizer, manual=True), and call "
+        "hook.before_step() and hook.after_step() around each update.",
+    )
+
+
+def _named(name: str | None, optimizer: Any) -> str | None:
+    return type(optimizer).__name__.lower() if name == "" else name
+
+
+def _checked_name(key: object) -> str:
+    if not (name := plain(str(key)).strip()) or len(name) > 200:
+        raise Refused(f"{quoted(key)} cannot name an optimizer", "Use a short word as its key.")
+    return name
+
+
+def _number_namesakes(members: Members) -> None:
+    """Two AdamWs become adamw0 and adamw1."""
+    totals, seen = Counter(member.name for member in members), Counter[str]()
+    for member in members:
+        if (name := member.name) is not None and totals[name] > 1:
+            member.name = f"{name}{seen[name]}"
+            seen[name] += 1
+
+
+def only_member(given: Any) -> Member:
+    if len(members := members_of(given)) > 1:
+        raise Refused(f"{len(members)} optimizers are given where one is needed", "Pass one of them.")
+    return members[0]

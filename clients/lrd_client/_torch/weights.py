@@ -1,0 +1,71 @@
+"""Seeing whether weights move, from a few values of a few of them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+_WEIGHTS = 8
+_VALUES = 256
+
+
+class WeightSample:
+    """A copy of some values, kept on their device. Only `changed` waits for it."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        trained = [weight for weight in weights if weight.requires_grad]
+        self._weights = [w for w in trained[:: max(1, len(trained) // _WEIGHTS)] if _values(w) is not None]
+        self._copies: list[Tensor | None] = []
+        self._aside: list[tuple[list[Tensor | None], list[Tensor | None]]] = []
+        self.renew()
+        self._first = self._copies
+
+    def may_move_in_backward(self) -> bool:
+        """Whether each has a gradient hook, or has lost its gradient already."""
+        return bool(self._weights) and all(
+            weight.grad is None or weight._backward_hooks or weight._post_accumulate_grad_hooks
+            for weight in self._weights
+        )
+
+    def renew(self, *, keep_aside: bool = False) -> None:
+        self._copies = self._copy()
+        self._aside = self._aside if keep_aside else []
+
+    def set_aside(self) -> None:
+        """Keep any change up to now, so that it still counts after `renew(keep_aside=True)`."""
+        self._aside.append((self._copies, self._copy()))
+
+    def changed(self) -> bool:
+        return any(
+            _differ(*pair)
+            for before, after in [*self._aside, (self._copies, self._copy())]
+            for pair in zip(before, after, strict=True)
+        )
+
+    def began_apart_from(self, earlier: "WeightSample") -> bool:
+        """Whether the weights moved between that sample's last `renew` and the making of this one."""
+        same = list(map(id, self._weights)) == list(map(id, earlier._weights))
+        return same and any(map(_differ, earlier._copies, self._first))
+
+    def _copy(self) -> list[Tensor | None]:
+        return [None if (values := _values(weight)) is None else values.clone() for weight in self._weights]
+
+
+def _values(weight: Tensor) -> Tensor | None:
+    """None where they cannot be read at no risk: a sharded weight may have no memory at this moment."""
+    local: Tensor = getattr(weight, "_local_tensor", weight)
+    if (
+        type(local) not in (Tensor, nn.Parameter)
+        or local.layout != torch.strided
+        or not local.is_contiguous()
+    ):
+        return None
+    if local.device.type not in ("cpu", "cuda", "xpu", "mps") or not local.untyped_storage().size():
+        return None
+    return local.detach().view(-1)[:: max(1, local.numel() // _VALUES)]
+
+
+def _differ(before: Tensor | None, after: Tensor | None) -> bool:
+    if before is None or after is None or (before.device, before.dtype) != (after.device, after.dtype):
+        return False
+    return not torch.equal(before.view(torch.uint8), after.view(torch.uint8))  # as bytes, so NaN equals NaN
