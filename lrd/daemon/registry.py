@@ -153,7 +153,8 @@ class Registry:
     def evict(self, now: float) -> None:
         for run in list(self.runs.values()):
             record = run.record
-            if record.state != "running" and now - record.heard > _RECENT_SECONDS and run not in self._dirty:
+            in_use = record.state == "running" or run.connected or run in self._dirty
+            if not in_use and now - record.heard > _RECENT_SECONDS:
                 self._drop(run)
 
     def _drop(self, run: Run) -> None:

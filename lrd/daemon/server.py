@@ -87,6 +87,7 @@ class Server:
                     for message in self._transport.receive(source):
                         self._dispatch(message)
             self._run_timers()
+            _survive(self._trainers.admit_waiting)
             _survive(self._trainers.publish)
             _survive(self._operators.settle)
             _survive(self._trainers.publish)  # for a command that waited for a fresh report
@@ -110,7 +111,8 @@ class Server:
     def _next_timer(self) -> float:
         feed_at = self._fed + (self._notifier.watchdog_seconds or math.inf)
         scan_at = min(self._scan_at, self._files.next_settle)
-        return min(self._tick_at, self._save_at, scan_at, feed_at, self._operators.next_deadline)
+        waits_end = min(self._operators.next_deadline, self._trainers.next_deadline)
+        return min(self._tick_at, self._save_at, scan_at, feed_at, waits_end)
 
     def _run_timers(self) -> None:
         clock = time.monotonic()

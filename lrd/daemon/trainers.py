@@ -1,6 +1,6 @@
 """The daemon's side of each trainer's connection: who it is, whether it lives, and what it has been sent."""
 
-import hashlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,15 +9,17 @@ from pathlib import Path
 from lrd import protocol
 from lrd._errors import Refused
 from lrd._net.process import is_alive
-from lrd.daemon.core import health, reports
-from lrd.daemon.core.run import Gone, Record, Run
+from lrd.daemon.core import health, identity, reports
+from lrd.daemon.core.run import Gone, Run
 from lrd.daemon.net.transport import Peer
 from lrd.daemon.registry import Registry
 from lrd.daemon.signals.files import SignalFiles
-from lrd.protocol import Change, Hello, Report
+from lrd.daemon.welcome import Welcome, confirm
+from lrd.protocol import Hello, Report
 
 _LOST_SECONDS = 15.0
 _SUSPECT_SECONDS = 1.5  # a trainer reports every second
+_ANSWER_SECONDS = 1.0  # a starting trainer waits 2 s for the daemon
 _KEEP_ALIVE_SECONDS = 5.0
 _CHECKPOINT_SECONDS = 30.0  # how old the journal's step and curve may be
 
@@ -37,6 +39,16 @@ class _Connection:
     answers: int = 0  # the number of the last that it answered
 
 
+@dataclass(slots=True)
+class _Waiting:
+    """A hello that waits to hear whether the trainers that it would displace still live."""
+
+    hello: Hello
+    asked: dict[Run, Callable[[], bool]]  # each says whether that run has answered
+    deadline: float
+    reports: list[Report]  # those that came after the hello
+
+
 class Trainers:
     """Takes hellos and reports, and sends each trainer its snapshots. Only the main thread uses it."""
 
@@ -48,6 +60,7 @@ class Trainers:
         self._send = send
         self._connections: dict[Run, _Connection] = {}
         self._runs: dict[Peer, Run] = {}
+        self._waiting: dict[Peer, _Waiting] = {}
         self._behind: set[Run] = set()  # owed a snapshot or an acknowledgement
         self._started = time.monotonic()
 
@@ -59,67 +72,43 @@ class Trainers:
     def count(self) -> int:
         return len(self._connections)
 
+    @property
+    def next_deadline(self) -> float:
+        """When `admit_waiting` must be called, even if no message comes."""
+        return min((waiting.deadline for waiting in self._waiting.values()), default=math.inf)
+
     def hello(self, peer: Peer, hello: Hello) -> Run | None:
-        """Connect a trainer to its run. None if the hello is stale: overtaken, or its process is dead."""
+        """Connect a trainer to its run. None if the hello must wait, or is stale."""
         protocol.run_name(hello.name)
         reports.check_facts(hello.facts)
-        now, registry, warnings = time.time(), self._registry, []
         if len(self._connections) >= protocol.MAX_RUNS and peer not in self._runs:
             raise Refused("the daemon has reached its limit of 4,000 connected runs", "Start a second one.")
-        lineage, parent = hello.lineage, hello.forked_from
-        run = registry.by_lineage(lineage)
-        if run and run.record.process == hello.process and hello.serial <= run.record.serial:
+        # A trainer on another host may have frozen a moment ago, and this one be its resume. Only an answer
+        # tells that from two trainers side by side.
+        rivals = {identity.claimed(hello, self._registry), self._registry.by_name(hello.name)}
+        if asked := {run: self.poll(run) for run in rivals if run and self._is_out_of_sight(run, hello)}:
+            self._waiting[peer] = _Waiting(hello, asked, time.monotonic() + _ANSWER_SECONDS, [])
             return None
-        if run and self._held_by_another(run, hello):
-            if is_alive(hello.process) is False:
-                return None
-            # Two live processes resumed one checkpoint, so this one becomes a fork. Its new lineage is made
-            # from its session, so that a repeated hello finds the same fork and makes no second one.
-            fork = hashlib.blake2b(f"{lineage}/{hello.session}".encode(), digest_size=8).hexdigest()
-            warnings.append(
-                f"{run.name} is still running from this checkpoint's lineage, so this run is a fork"
-            )
-            lineage, parent, run = fork, lineage, registry.by_lineage(fork)
-        known = run is not None
-        run = run or Run(Record(hello.name, lineage, hello.facts, forked_from=parent))
-        starting = hello.session != run.record.session
+        return self._admit(peer, hello)
 
-        name = self._free_name(run, hello)
-        if name != run.name:
-            warnings.append(f"another live process holds the name {run.name}, so this run is {name}")
-        earlier = registry.by_name(name)
-        if earlier is not None and earlier is not run:
-            self.disconnect(earlier, "finished" if earlier.record.process == hello.process else "lost")
-        if (previous := self._runs.get(peer)) not in (None, run):
-            self.disconnect(previous, "finished")
-        registry.give_name(run, name)
-        self._merge(run, hello, known, now)
-
-        if hello.signal_file and peer.remote:
-            warnings.append("signal_file= only works on the daemon's host, and is ignored")
-        own_path = None if peer.remote else hello.signal_file
-        if not own_path and not self._files.holds(run):
-            # The run has a new name, and so a new path. Having no file there must not end its overrides.
-            run.record.file_stamp = None
-        run.record.signal_file = own_path or self._files.default_path(name)
-        if (
-            earlier is not None
-            and earlier is not run
-            and (retired := self._files.inherit(run, earlier.record))
-        ):
-            warnings.append(retired)
-            registry.touch(earlier)
-            run.note(now, "retired", step=hello.facts.step, via="file", message=retired)
-        self._hang_up(run)
-        self._files.scan(run, starting=starting)
-        clock = time.monotonic()
-        self._connections[run] = _Connection(peer, clock, clock, warnings=tuple(warnings))
-        self._runs[peer] = run
-        self.changed(run)
-        self.hear_files()
-        return run
+    def admit_waiting(self) -> None:
+        """Go on with each hello whose rivals have answered, or have had their time."""
+        for peer, waiting in list(self._waiting.items()):
+            silent = [run for run, answered in waiting.asked.items() if not answered()]
+            if silent and time.monotonic() < waiting.deadline:
+                continue
+            del self._waiting[peer]
+            for run in silent:
+                self.disconnect(run, "lost", "it did not answer when another trainer came in its place")
+            self._admit(peer, waiting.hello)
+            for report in waiting.reports:
+                self.report(peer, report)
+            self._registry.save()
 
     def report(self, peer: Peer, report: Report) -> Run | None:
+        if waiting := self._waiting.get(peer):
+            waiting.reports.append(report)
+            return None
         run = self._runs.get(peer)
         if run is None:
             self._send(peer, protocol.encode(protocol.Unknown()))
@@ -131,7 +120,7 @@ class Trainers:
         run.unsaved.points += report.points
         for change in report.changes:
             if change.parent == run.record.head:
-                self._confirm(run, change, now)
+                confirm(self._registry, run, change, now)
         health.hear(run, report.findings, now)
         if report.leaving:
             self.disconnect(
@@ -245,15 +234,45 @@ class Trainers:
             self._registry.touch(run)
         self._hang_up(run)
 
+    def _admit(self, peer: Peer, hello: Hello) -> Run | None:
+        run = identity.claimed(hello, self._registry)
+        if run and run.record.process == hello.process and hello.serial <= run.record.serial:
+            return None
+        if run and is_alive(hello.process) is False and self._held_by_another(run, hello):
+            return None
+        welcome = Welcome(hello, self._registry, lambda other: self._held_by_another(other, hello))
+        run, earlier = welcome.run, welcome.earlier
+        if earlier is not None:
+            self.disconnect(earlier, "finished" if earlier.record.process == hello.process else "lost")
+        if (previous := self._runs.get(peer)) not in (None, run):
+            self.disconnect(previous, "finished")
+        welcome.merge(self._files, None if peer.remote else hello.signal_file, time.time())
+        if hello.signal_file and peer.remote:
+            welcome.warnings.append("signal_file= only works on the daemon's host, and is ignored")
+        self._hang_up(run)
+        self._files.scan(run, starting=welcome.starting)
+        clock = time.monotonic()
+        self._connections[run] = _Connection(peer, clock, clock, warnings=tuple(welcome.warnings))
+        self._runs[peer], run.connected = run, True
+        self.changed(run)
+        self.hear_files()
+        return run
+
     def _hang_up(self, run: Run) -> None:
         if connection := self._connections.pop(run, None):
             self._runs.pop(connection.peer, None)
+        run.connected = False
         self._behind.discard(run)
         self._files.forget(run)
 
     def _tell(self, connection: _Connection, message: protocol.ToTrainer) -> bool:
         connection.told = time.monotonic()
         return bool(self._send(connection.peer, protocol.encode(message)))
+
+    def _is_out_of_sight(self, run: Run, hello: Hello) -> bool:
+        """Whether `run` counts as trained by another process, which the daemon cannot look at."""
+        process = run.record.process
+        return self._held_by_another(run, hello) and process is not None and is_alive(process) is None
 
     def _held_by_another(self, run: Run, hello: Hello) -> bool:
         """Whether another process than the one that says hello is still training `run`."""
@@ -267,35 +286,3 @@ class Trainers:
         return (
             connection is not None and record.state == "running" and self._tell(connection, protocol.Poll(0))
         )
-
-    def _free_name(self, run: Run, hello: Hello) -> str:
-        """The run's name, with a piece of its lineage added if another live process holds that name."""
-        lineage = run.record.lineage
-        stem = protocol.without_suffix(run.name, lineage)
-        for name in (run.name, *(f"{stem[: 63 - size]}-{lineage[:size]}" for size in range(4, 17))):
-            holder = self._registry.by_name(name)
-            if holder is None or holder is run or not self._held_by_another(holder, hello):
-                return protocol.run_name(name)
-        raise Refused(f"every name for {run.name} is taken", "Give attach() another run=.")
-
-    def _merge(self, run: Run, hello: Hello, known: bool, now: float) -> None:
-        journal = self._registry.journal
-        root = hello.changes[0].parent if hello.changes else hello.head
-        unbroken = root is None or journal.knows(run, root)
-        for change in hello.changes:
-            if journal.knows(run, change.id):
-                continue
-            if run.record.forked_from and change.step < hello.first_step and not known:
-                # It happened before the fork. The fork's export needs it, but its history does not.
-                run.unsaved.changes[change.id] = change
-            else:
-                self._confirm(run, change, now)
-        resumed = hello.session != run.record.session
-        past = journal.ended(run, (override.id for override in hello.held), expired=resumed)
-        reports.register(run, hello, past, known, now)
-        if not unbroken:
-            reports.summarise(run, hello.held, hello.facts.step)
-
-    def _confirm(self, run: Run, change: Change, now: float) -> None:
-        past = self._registry.journal.ended(run, [*(drop.id for drop in change.drop), *change.started])
-        reports.confirm(run, change, past, now)

@@ -33,6 +33,11 @@ class Hello(FromTrainer, tag="hello", kw_only=True):
     changes: tuple[Change, ...]
     facts: Facts
     capabilities: tuple[str, ...] = ()
+    ended: dict[str, int] | None = None  # as in `_steering.endings`. Release 0.1.0 sends none
+    retired: str | None = None  # the digest of a signal file that a `clear` took out of force
+    family: str | None = None  # the lineage that first had this name, if the run has forked since
+    named: bool = False  # the name came from run= or LRD_RUN
+    weights_only: bool = False  # it starts past step 0 with no lrd state, so its lineage is a guess
 
 
 class Report(FromTrainer, tag="report", kw_only=True):
@@ -65,6 +70,9 @@ class Snapshot(ToTrainer, frozen=True, tag="snapshot"):
     lines: dict[str, str]  # a signal file line's identity -> its override's id
     warnings: tuple[str, ...] = ()
     capabilities: tuple[str, ...] = ()  # the daemon's
+    ended: dict[str, int] = {}  # these three go into checkpoints, and come back in a `Hello`
+    retired: str | None = None
+    family: str | None = None
 
 
 class Saved(ToTrainer, frozen=True, tag="saved"):

@@ -8,7 +8,7 @@ from lrd import protocol
 from lrd._steering.held import HeldOverrides
 from lrd._steering.plan import Baseline
 from lrd.chain import Chain
-from lrd.daemon.core import commands, reports
+from lrd.daemon.core import arrival, commands, reports
 from lrd.daemon.core.run import Record, Run
 
 NOW = 1_700_000_000.0
@@ -55,7 +55,7 @@ class Steered:
             facts=self.facts(),
             **fields,
         )
-        reports.register(self.run, hello, self.ended(), self.serial > 1, NOW)
+        arrival.register(self.run, hello, self.ended(), NOW, behind=False)
 
     def checkpoint(self):
         return self.step, tuple(self.held.committed.values()), self.held.head

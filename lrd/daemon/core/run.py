@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lrd._health import stalls
-from lrd._steering import stack
+from lrd._steering import endings, stack
 from lrd.protocol import (
     CAPABILITIES,
     Change,
@@ -90,6 +90,12 @@ class Record(Struct, omit_defaults=True):
     stalled_at: int | None = None  # the step of the last stall
     stalled_since: float = 0.0
     patience: float = stalls.DEFAULT_SECONDS  # for a trainer that reports no `stall_after`
+    ended: endings.Endings = {}  # by an operator, here or on another daemon
+    spent: endings.Endings = {}  # windows that ran out. A rollback brings them back, until a `clear`
+    surprises: dict[str, str] = {}  # a warning of the last start, by the id of its override
+    family: str | None = None  # the lineage that first had this name, if the run has forked since
+    twin: str | None = None  # the lineage of the last trainer that resumed this run while it still ran
+    lacks_past: bool = False  # it restarted from weights alone, so its first change has no parent
 
 
 @dataclass(frozen=True)
@@ -123,6 +129,7 @@ class Run:
     unsaved: Unsaved = field(default_factory=Unsaved)
     news: list[News] = field(default_factory=list)  # not yet handed to the registry
     file_problem: str | None = None
+    connected: bool = False  # its trainer may be silent for hours, and still come back
 
     @property
     def name(self) -> str:
@@ -153,11 +160,16 @@ class Run:
             lines=record.lines,
             warnings=warnings,
             capabilities=CAPABILITIES,
+            ended=record.ended,
+            retired=record.ignored_digest,
+            family=record.family,
         )
 
     def revise(self) -> int:
         """Number a new version of the list of overrides, which makes the daemon send a snapshot."""
         self.record.revision += 1
+        self.record.ended = endings.trimmed(self.record.ended)
+        self.record.spent = endings.trimmed(self.record.spent)
         self.unsaved.record = True
         return self.record.revision
 
@@ -175,6 +187,18 @@ class Run:
 
     def end(self, entry: Entry, ending: Ending, by: str | None = None, because: str | None = None) -> None:
         self.keep(replace(entry, ended=ending, ended_by=by, ended_because=because))
+        if ending in ("clear", "undo", "file"):
+            self.record.ended.setdefault(entry.override.id, 0)
+        elif ending != "refused":
+            self.record.spent[entry.override.id] = 0
+
+    def clear(self, revision: int, by: str | None, because: str | None) -> None:
+        """End every override, and every window that a rollback would bring back."""
+        record = self.record
+        for entry in list(self.live.values()):
+            self.end(entry, "clear", by, because)
+        record.ended = endings.joined(record.spent, record.ended, dict.fromkeys(record.lines.values(), 0))
+        record.cleared, record.lines, record.spent, record.problems = revision, {}, {}, []
 
     def complain(self, problem: str) -> None:
         """Show it in `status`, until the next override is accepted."""

@@ -156,11 +156,38 @@ class SignalFiles:
         if earlier.signal_file != record.signal_file:
             return None
         record.ignored_digest = record.ignored_digest or earlier.ignored_digest
+        if earlier.lines and earlier.lines == record.lines:  # its checkpoint holds those very lines
+            return None
         if (stamp := record.file_stamp) == earlier.file_stamp or not self.is_left_behind(earlier):
             return None
         how = self.retire(run)
         record.file_stamp, earlier.file_stamp = stamp, None  # a resume of that run keeps its overrides
         return f"an earlier run named {run.name} left its signal file behind, so {how}"
+
+    def catch_up(self, run: Run, retired: str | None, *, lost_lines: bool) -> str | None:
+        """The run was under another daemon, so what this one knows of its file may be out of date.
+
+        `retired` is the digest of a file that was cleared there. `lost_lines` says that a line which this
+        daemon last read has ended there.
+        """
+        record = run.record
+        if retired is None and record.file_stamp is None and record.ignored_digest is None:
+            return None
+        shared = not self.holds(run)  # all daemons read a signal_file=, so it knows better than a checkpoint
+        if (reading := self._read_now(None, record.signal_file)) is None:
+            record.ignored_digest = record.ignored_digest or retired
+        elif reading.digest is not None and reading.digest in (retired, record.ignored_digest):
+            record.ignored_digest, record.file_stamp = reading.digest, None
+            if shared:
+                put_in_force(run, [], None, None, time.time())
+        elif reading.stamp is not None and reading.stamp == record.file_stamp:
+            if lost_lines:
+                return (
+                    f"its lines were ended while {run.name} ran under another daemon, so {self.retire(run)}"
+                )
+            if shared:
+                record.file_stamp = "to be read again"
+        return None
 
     def is_left_behind(self, record: Record) -> bool:
         """Whether that run applied a file in the signals folder, and no later write to it can be seen."""

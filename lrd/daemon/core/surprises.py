@@ -1,0 +1,71 @@
+"""Warnings about a start that only the daemon can give. Each names the command that changes it. No I/O."""
+
+import shlex
+from collections.abc import Mapping
+
+from lrd._steering import stack
+from lrd._text import plain
+from lrd.daemon.core.run import Run
+from lrd.protocol import Hello, Override
+
+_MOST = 10  # the first line and `status` list the overrides themselves
+
+
+def inherited(run: Run, hello: Hello, before: Mapping[str, Override]) -> dict[str, str]:
+    """By id, a warning for each override that was used once, and that this start's checkpoint lacks.
+
+    `before` has the overrides as they were before the merge moved them.
+    """
+    held, step, found = {override.id for override in hello.held}, hello.first_step, {}
+    for override in run.overrides:
+        began = before.get(override.id, override).start
+        if override.id in held or stack.stop_of(override) <= step:
+            continue
+        if began is not None:
+            found[override.id] = _inherited(run, override, began, step, hello.weights_only)
+        elif override.id in run.record.surprises:  # the last start ended before its first update
+            found[override.id] = run.record.surprises[override.id]
+    return dict(list(found.items())[-_MOST:])
+
+
+def standing(run: Run) -> list[str]:
+    """Those whose override has not ended since."""
+    return [text for key, text in run.record.surprises.items() if key in run.live]
+
+
+def left_behind(run: Run, other: Run, *, only_unused: bool) -> str | None:
+    """A warning that `other` has commands which one might expect `run` to have."""
+    step, texts = run.record.facts.step, {override.text for override in run.overrides}
+    missed = [
+        override
+        for override in sorted(other.overrides, key=lambda override: override.order)
+        if override.via == "socket"
+        and override.id not in run.record.ended
+        and override.text not in texts
+        and (override.start is None or (not only_unused and stack.stop_of(override) > step))
+    ]
+    if not missed:
+        return None
+    whose = f"an earlier run named {other.name}" if other.name == run.name else other.name
+    commands = "; ".join(f"lrctl {_words(override)} --run {run.name}" for override in missed[:_MOST])
+    count = "an override" if len(missed) == 1 else f"{len(missed):,} overrides"
+    return f"{whose} has {count} that this run does not get. If it should: {commands}"
+
+
+def _inherited(run: Run, override: Override, began: int, step: int, weights_only: bool) -> str:
+    what = f"{override.text} ({override.id})"
+    if began < step:
+        source = (
+            "the weights came with no lrd state" if weights_only else "this checkpoint was made without it"
+        )
+        story = f"{what}, from step {began:,}, holds although {source}"
+    elif override.start is None:
+        story = f"{what} began at step {began:,}, after this checkpoint, and applies again from step {step:,}"
+    else:
+        story = f"{what} is from after this checkpoint, and stays at step {began:,}"
+    return f"{story}. To end it: lrctl clear {override.id} --run {run.name}"
+
+
+def _words(override: Override) -> str:
+    """Its text as a shell needs it. A group's or a schedule's name may hold any character."""
+    return " ".join(shlex.quote(word) for word in plain(override.text).split(" "))

@@ -1,0 +1,110 @@
+"""The steps of a trainer's hello that need the journal or a signal file. `core` makes the decisions."""
+
+from lrd.daemon.core import arrival, identity, reports, surprises
+from lrd.daemon.core.run import Run
+from lrd.daemon.registry import Registry
+from lrd.daemon.signals.files import SignalFiles
+from lrd.protocol import Change, Hello
+
+
+class Welcome:
+    """One hello, from finding its run to the merge. It gathers `warnings` for the trainer to print."""
+
+    def __init__(self, hello: Hello, registry: Registry, taken: identity.Taken) -> None:
+        """It changes nothing yet, so a refusal leaves no trace."""
+        self._hello, self._registry, self._taken = hello, registry, taken
+        self.warnings: list[str] = []
+        claimed = identity.claimed(hello, registry)
+        self._original = claimed if claimed is not None and taken(claimed) else None
+        if self._original is not None:
+            self.run = identity.twin(self._original, hello, registry, taken)
+        else:
+            self.run = claimed or identity.newcomer(hello)
+        self.starting = hello.session != self.run.record.session
+        self.name = identity.free_name(self.run, hello, registry, taken)
+        holder = registry.by_name(self.name)
+        self.earlier = None if holder is self.run else holder  # the run that had this name until now
+
+    def merge(self, files: SignalFiles, own_path: str | None, now: float) -> None:
+        """Give the run its name, its overrides and its signal file."""
+        run, hello, earlier, journal = self.run, self._hello, self.earlier, self._registry.journal
+        record, known = run.record, bool(run.record.session)
+        behind = not known or (hello.head is not None and not journal.knows(run, hello.head))
+        renamed, lines = known and run.name != self.name, set(record.lines)
+        self._registry.give_name(run, self.name)
+        taking_over = earlier is not None and (renamed or identity.are_kin(run, earlier))
+        if earlier is not None and taking_over:
+            arrival.take_over(run, earlier)
+            self._registry.touch(earlier)
+        self._register(now, known=known, behind=behind)
+
+        if not own_path and not files.holds(run):
+            # The run has a new name, and so a new path. Having no file there must not end its overrides.
+            record.file_stamp = None
+        record.signal_file = own_path or files.default_path(self.name)
+        if earlier is not None:
+            self._note_retired(files.inherit(run, earlier.record), now)
+            self._registry.touch(earlier)
+        if behind or taking_over:
+            lost_lines = bool(lines - record.lines.keys())
+            self._note_retired(
+                files.catch_up(run, hello.retired if behind else None, lost_lines=lost_lines), now
+            )
+        if self.starting:
+            self._warn_of_namesakes()
+            self.warnings += surprises.standing(run)
+
+    def _register(self, now: float, *, known: bool, behind: bool) -> None:
+        run, hello, journal = self.run, self._hello, self._registry.journal
+        root = hello.changes[0].parent if hello.changes else hello.head
+        unbroken = root is None or journal.knows(run, root)
+        for change in hello.changes:
+            if journal.knows(run, change.id):
+                continue
+            if run.record.forked_from and change.step < hello.first_step and not known:
+                # It happened before the fork. The fork's export needs it, but its history does not.
+                run.unsaved.changes[change.id] = change
+            else:
+                confirm(self._registry, run, change, now)
+        named = [*(override.id for override in hello.held), *hello.lines.values()]
+        arrival.register(run, hello, journal.ended(run, named, expired=self.starting), now, behind=behind)
+        if not unbroken:
+            reports.summarise(run, hello.held, hello.facts.step)
+
+    def _note_retired(self, how: str | None, now: float) -> None:
+        if how:
+            self.warnings.append(how)
+            self.run.note(now, "retired", step=self._hello.facts.step, via="file", message=how)
+
+    def _warn_of_namesakes(self) -> None:
+        run, original, registry = self.run, self._original, self._registry
+        found: list[str | None] = []
+        if original is not None:
+            original.record.twin = run.record.lineage
+            registry.touch(original)
+            found.append(
+                f"{original.name} is still running from this checkpoint's lineage, so this run is a fork"
+            )
+            found.append(surprises.left_behind(run, original, only_unused=False))
+        if (
+            self.name != self._hello.name
+            and (holder := registry.by_name(self._hello.name))
+            and self._taken(holder)
+        ):
+            found.append(f"another live process holds the name {holder.name}, so this run is {self.name}")
+        if self.earlier is not None:
+            found.append(
+                surprises.left_behind(run, self.earlier, only_unused=not identity.are_kin(run, self.earlier))
+            )
+        twin = registry.by_lineage(run.record.twin) if run.record.twin else None
+        if twin is not None and twin is not self.earlier and not self._taken(twin):
+            found.append(surprises.left_behind(run, twin, only_unused=False))
+            run.record.twin = None
+        for warning in filter(None, found):
+            self.warnings.append(warning)
+            run.complain(warning)
+
+
+def confirm(registry: Registry, run: Run, change: Change, now: float) -> None:
+    past = registry.journal.ended(run, [*(drop.id for drop in change.drop), *change.started])
+    reports.confirm(run, change, past, now)
