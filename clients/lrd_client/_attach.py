@@ -24,6 +24,7 @@ def attach(
     total_steps: int | None = None,
     start_step: int | None = None,
     max_lr: float | None = None,
+    stall_after: float | None = None,
     signal_file: str | os.PathLike[str] | None = None,
     process_group: Any = None,
     replay: str | os.PathLike[str] | None = None,
@@ -41,6 +42,8 @@ def attach(
         total_steps: Gives "10%" its meaning.
         start_step: The step to start from, unless a checkpoint with lrd state says otherwise.
         max_lr: No override takes the rate above this, even with `--force`.
+        stall_after: The run is `stalled` after so many seconds with no update. Default: 10 minutes, or
+            three times the longest gap so far.
         signal_file: The file to obey, in place of `signals/<run>.lr` in the daemon's home.
         process_group: The ranks that must share one rate. Default: all. False: this process alone.
         replay: A file from `lrctl export`. Its changes apply at their steps, and no daemon is used.
@@ -57,6 +60,7 @@ def attach(
         total_steps=total_steps,
         start_step=start_step,
         max_lr=max_lr,
+        stall_after=stall_after,
         signal_file=signal_file or None,
         replay=replay,
     )
@@ -70,6 +74,7 @@ def attach(
         units=Units(given["steps_per_epoch"], given["total_steps"]),
         start_step=given["start_step"],
         max_lr=given["max_lr"],
+        stall_after=given["stall_after"],
         signal_file=given["signal_file"] or checked(signal_file=chain and chain.signal_file)["signal_file"],
         replay=given["replay"],
         endpoint=_endpoint(),

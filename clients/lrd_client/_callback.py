@@ -19,6 +19,7 @@ class Keywords(TypedDict, total=False):
     total_steps: int | None
     start_step: int | None
     max_lr: float | None
+    stall_after: float | None
     signal_file: str | os.PathLike[str] | None
     process_group: Any
     replay: str | os.PathLike[str] | None

@@ -11,16 +11,15 @@ from types import TracebackType
 from typing import Any, Self, SupportsFloat
 
 import torch
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from lrd._errors import Refused
 from lrd._records import checkpoint
 from lrd._records.checkpoint import SavedState
-from lrd._text import quoted
 from lrd.chain import Chain
 from lrd.chain._door import Progress
 from lrd_client._daemon.reporter import Farewell
+from lrd_client._health.recording import Recording
+from lrd_client._health.transit import scalar
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.join import CatchUp
@@ -30,11 +29,9 @@ from lrd_client._run.session import Session
 from lrd_client._saved_hook import SavedHook
 from lrd_client._step.attachment import Attachment
 from lrd_client._step.stepper import Stepper
-from lrd_client._torch.compiler import uncompiled
 from lrd_client._torch.members import Members
 from lrd_client._torch.optimizers import own_counter
 from lrd_client._torch.rates import checked_rates
-from lrd_client._torch.readback import Readback, is_capturing
 
 _open: dict[int, "Hook"] = {}  # by the id of each optimizer
 
@@ -43,11 +40,13 @@ def hook_of(optimizer: Any) -> "Hook | None":
     return _open.get(id(optimizer))
 
 
-class Hook:
+class Hook(Recording):
     """Steers one run. `attach` makes it. It closes itself at exit, or with its optimizer.
 
     Call it from the thread that trains.
     """
+
+    _stepper: Stepper
 
     def __init__(
         self, members: Members, options: Options, process_group: Any, earlier: "Hook | None", *, manual: bool
@@ -55,7 +54,6 @@ class Hook:
         self._members, self._options, self._ranks = members, options, RankGroup(process_group, "hook")
         self._pid = os.getpid()
         self._closed = False
-        self._losses = Readback[None]()
         self._attachment = Attachment(members, manual=manual)
         self._stepper = Stepper(members, options.default_ratio(members.first), self._attachment.notice_load)
         self._framework: tuple[str, Callable[[], int]] | None = None
@@ -102,16 +100,9 @@ class Hook:
             return baseline.spread(baseline.schedule.rate(self.step_count))
         return checked_rates(self._members.param_groups)
 
-    def record_loss(self, loss: SupportsFloat) -> None:
-        """Add a loss to the curve of `lrctl watch` and `plot`. It never waits for a GPU or keeps a graph."""
-        if is_dynamo_compiling() or type(loss) is not Tensor or not loss.is_cpu or loss.ndim:
-            self._record_any_loss(loss)
-        elif not self._stepper.paused:
-            self._board.samples.stream.append(loss.item())
-
     def record_metric(self, value: SupportsFloat) -> None:
         """Feed the chain's plateau link. A cut that follows applies from the next update."""
-        metric = _scalar(value, "metric")
+        metric = scalar(value, "metric")
         if not self._stepper.paused:
             self._session.record_metric(metric)
 
@@ -173,17 +164,6 @@ class Hook:
     @property
     def join_process_group(self) -> Any:
         return self._ranks.process_group or torch.distributed.group.WORLD
-
-    @uncompiled
-    def _record_any_loss(self, loss: SupportsFloat) -> None:
-        stream = self._session.board.samples.stream
-        if self._stepper.paused:
-            return
-        if not isinstance(loss, Tensor) or (loss := _local(loss)).is_cpu or loss.numel() != 1:
-            stream.append(_scalar(loss, "loss"))
-        elif stream.maxlen and not is_capturing():
-            stream.extend(value for _, value in self._losses.finished())
-            self._losses.start(None, loss)
 
     # For lrd's own finder and callbacks.
 
@@ -270,7 +250,7 @@ class Hook:
     def _begin(self, state: SavedState, parent: str | None, earlier: Session | None) -> None:
         session = Session(self._options, self._ranks, state, parent, self._stepper.alert, earlier)
         session.publish(framework=self._framework)
-        self._session, self._board = session, session.board
+        self._session, self._recorder = session, session.recorder
         self._stepper.begin(session)
         for other in list(_open.values()):
             if (
@@ -307,18 +287,3 @@ class Hook:
             undo()
         self._attachment.remove(lambda: checkpoint.encode(self._present()))
         self._stepper.let_go()
-
-
-def _local(loss: Tensor) -> Tensor:
-    """This rank's part of a DTensor: asking for the whole would be a collective."""
-    local: Tensor = getattr(loss, "_local_tensor", loss)
-    return local
-
-
-def _scalar(value: Any, name: str) -> float:
-    try:
-        return float(value.item() if isinstance(value, Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
-        raise Refused(
-            f"a {name} must be one number, not {quoted(value)}", "Reduce it, as with .mean()."
-        ) from None

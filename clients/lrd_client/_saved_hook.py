@@ -13,10 +13,10 @@ class SavedHook:
     def state_dict(self) -> dict[str, Any]:
         return self._state
 
-    def _ignore(self, value: object = None) -> None:
+    def _ignore(self, value: object = None, /, **values: object) -> None:
         pass
 
-    record_loss = record_metric = before_step = after_step = close = _ignore
+    record = record_loss = record_metric = before_step = after_step = close = _ignore
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SavedHook, (self.step_count, self.lrs, self._state)

@@ -15,6 +15,7 @@ from lrd._errors import Refused
 from lrd._positions import count
 from lrd.chain import Chain
 from lrd_client._callback import BaseCallback, Keywords
+from lrd_client._health.taps import clip_and_tell, clips_plainly
 from lrd_client._hook import Hook
 
 __all__ = ["LrdCallback"]
@@ -90,6 +91,8 @@ class LrdCallback(BaseCallback, _Callback):
         )
         hook._show_step_of("Lightning", lambda: trainer.global_step)
         self._steps_seen, self._log_due, self._held_back = hook.step_count, False, []
+        if clips_plainly(plugin := trainer.precision_plugin):
+            self._wrap(plugin, "clip_grad_by_norm", partial(self._clip, plugin, optimizer))
         for other in _callbacks(trainer):
             self._wrap(other, "_extract_lr", partial(self._hold_back, other, optimizer))
             self._wrap(other, "lr_find", self._stand_aside)
@@ -165,6 +168,14 @@ class LrdCallback(BaseCallback, _Callback):
         if callable(original := getattr(other, method, None)):
             setattr(other, method, partial(wrapper, original))
             self._wrapped.append((other, method))
+
+    def _clip(
+        self, plugin: Any, ours: Any, clip: Callable[..., None], optimizer: Any, clip_val: float
+    ) -> None:
+        if self._hook is not None and optimizer.param_groups is ours.param_groups:
+            self._hook.record(grad_norm=clip_and_tell(plugin, optimizer, clip_val))
+        else:
+            clip(optimizer, clip_val)
 
     def _stand_aside(self, search: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A finder that runs in the middle of `fit` makes trial updates, and then undoes them."""

@@ -9,10 +9,18 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lrd._records import checkpoint
 from lrd.chain import Chain
 from lrd_client._callback import BaseCallback, Keywords, unsteerable
+from lrd_client._health.taps import TransformersTap, calling
 from lrd_client._log import log
 
 try:
-    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments, optimization
+    from transformers import (
+        Trainer,
+        TrainerCallback,
+        TrainerControl,
+        TrainerState,
+        TrainingArguments,
+        optimization,
+    )
     from transformers.trainer_utils import has_length
 except ImportError as error:
     raise ImportError(
@@ -38,6 +46,8 @@ class LrdCallback(BaseCallback, TrainerCallback):
         lrd.Refused: An argument is bad.
     """
 
+    _tap: TransformersTap | None = None
+
     def __init__(
         self,
         chain: Chain | str | os.PathLike[str] | None = None,
@@ -50,6 +60,9 @@ class LrdCallback(BaseCallback, TrainerCallback):
         self._set_aside: list[tuple[dict[str, Any], Any, float]] = []  # a group, its own rate, the one shown
         self._fed_at = 0
         self._unmatched: dict[str, object] | None = None  # the metrics of an evaluation that lacked ours
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_tap": None}
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -71,6 +84,7 @@ class LrdCallback(BaseCallback, TrainerCallback):
             steps_per_epoch=math.ceil(batches / args.gradient_accumulation_steps) or None,
             total_steps=state.max_steps,
         )
+        self._listen_to(calling(Trainer))
         hook._show_step_of("transformers", lambda: state.global_step)
         self._training, self._fed_at, self._unmatched = True, state.global_step, None
 
@@ -94,11 +108,18 @@ class LrdCallback(BaseCallback, TrainerCallback):
     ) -> None:
         self._put_back()
         self._report_unmatched()
+        if self._hook is not None and self._tap is not None:
+            self._hook.record(**self._tap.take())
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self._hook is not None and isinstance(loss := kwargs["logs"].get("loss"), float):
+        """Only a loop that is no `Trainer`'s has to make do with the logs."""
+        if (
+            self._hook is not None
+            and self._tap is None
+            and isinstance(loss := kwargs["logs"].get("loss"), float)
+        ):
             self._hook.record_loss(loss)
 
     def on_evaluate(
@@ -120,8 +141,14 @@ class LrdCallback(BaseCallback, TrainerCallback):
     ) -> None:
         self._report_unmatched()
         self._training = False
+        self._listen_to(None)
         if self._hook is not None:
             self._hook.close()
+
+    def _listen_to(self, trainer: Trainer | None) -> None:
+        if self._tap is not None:
+            self._tap.remove()
+        self._tap = None if trainer is None else TransformersTap(trainer)
 
     def _put_back(self) -> None:
         """With a chain, this also undoes what the scheduler wrote."""

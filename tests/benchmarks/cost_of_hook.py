@@ -2,7 +2,9 @@
 
 import statistics
 import time
+from itertools import cycle
 
+import torch
 from measuring import FAR, Idle, chain, interleaved, private_daemon, sequential, show, timed
 
 from lrd_client import attach
@@ -16,16 +18,44 @@ def added_cost(hooked, warmup, rounds=ROUNDS):
     bare, scheduled = Idle(len(hooked.param_groups)), Idle(len(hooked.param_groups))
     scheduler = sequential(scheduled, warmup)
     scheduled.step()
-    steps = {"hooked": hooked.step, "bare": bare.step, "scheduler": scheduler.step}
+    return compared(rounds, hooked=hooked.step, bare=bare.step, scheduler=scheduler.step)
+
+
+def compared(rounds, **steps):
     times = interleaved(rounds, **{name: timed(step, 500, time.thread_time) for name, step in steps.items()})
     added = [with_hook - without for with_hook, without in zip(times["hooked"], times["bare"], strict=True)]
     return statistics.median(added), statistics.median(times["scheduler"])
+
+
+def recording_cost(hooked, hook, warmup):
+    """As `added_cost`, for a whole update: the step, and `record` with two tensors."""
+    bare, scheduler = Idle(), sequential(scheduled := Idle(), warmup)
+    scheduled.step()
+    values = cycle([(2 + torch.rand(()) / 10, 1 + torch.rand(()) / 10) for _ in range(997)])
+
+    def update():
+        loss, norm = next(values)
+        hooked.step()
+        hook.record(loss=loss, grad_norm=norm)
+
+    def bare_update():
+        _loss, _norm = next(values)
+        bare.step()
+
+    return compared(ROUNDS, hooked=update, bare=bare_update, scheduler=scheduler.step)
 
 
 def main():
     with private_daemon() as daemon:
         with attach(optimizer := Idle()):
             show("no chain, no override", *added_cost(optimizer, 10), limit=1.1)
+        for what, warmup in ("no chain", None), ("during a warm-up", FAR):
+            with attach(optimizer := Idle(), warmup and chain(warmup)) as hook:
+                show(
+                    f"with record(loss=, grad_norm=), {what}",
+                    *recording_cost(optimizer, hook, warmup or 10),
+                    limit=2,
+                )
         for groups, limit in (1, 1.5), (100, 0.5):
             for phase, warmup in ("during", FAR), ("after", 10):
                 with attach(optimizer := Idle(groups), chain(warmup)):

@@ -13,6 +13,7 @@ from lrd._steering.aims import Layout
 from lrd._steering.plan import Plan
 from lrd.protocol import Change, Override
 from lrd_client._daemon.samples import Samples, Update
+from lrd_client._daemon.vitals import Vitals
 
 
 class Origin(Struct, frozen=True):
@@ -74,7 +75,8 @@ class Board:
     `last` is apart from `standing` because every update replaces it, and a plain tuple is the cheapest value.
     """
 
-    __slots__ = ("last", "samples", "standing")
+    __slots__ = ("last", "samples", "standing", "vitals")
 
     def __init__(self, standing: Standing, last: Update) -> None:
         self.standing, self.last, self.samples = standing, last, Samples()
+        self.vitals = Vitals()

@@ -10,6 +10,7 @@ from lrd._net.process import this_process
 from lrd._records.checkpoint import finite
 from lrd.protocol import CAPABILITIES, Facts, Hello, Report, Snapshot
 from lrd_client._daemon.board import Board
+from lrd_client._daemon.vitals import Pulse
 
 Farewell: TypeAlias = Literal["finished", "lost"] | None  # None: the run goes on, over a new connection
 
@@ -31,12 +32,14 @@ class Reporter:
         self._board = board
         self._told: str | None = None  # the last change that this connection has carried
         self._pace: tuple[int, float | None, float] = (board.last[0] + 1, None, 0.0)
+        self._pulse = Pulse(board.vitals, board.last[0] + 1)
 
     def hello(self, welcome: Snapshot | None) -> Hello:
         """`welcome` is the daemon's last word on an earlier connection. It may have given a new lineage."""
         standing = self._board.standing
         origin, committed = standing.origin, standing.committed
         self._told = committed.head
+        self._pulse.reconnect()
         return Hello(
             name=origin.name,
             lineage=welcome.lineage if welcome else standing.lineage or "",
@@ -60,14 +63,24 @@ class Reporter:
         changes = self._board.standing.committed.after(self._told)
         self._told = changes[-1].id if changes else self._told
         points = tuple(self._board.samples.collect(self._board.last))
-        return Report(facts=self._facts(), changes=changes, points=points, answers=answers, leaving=leaving)
+        facts = self._facts()
+        return Report(
+            facts=facts,
+            findings=self._pulse.news(),
+            changes=changes,
+            points=points,
+            answers=answers,
+            leaving=leaving,
+        )
 
     def sent(self) -> None:
         """The last report has left, so its points need not be kept."""
         self._board.samples.sent()
+        self._pulse.sent()
 
     def gather(self) -> None:
-        """While there is no daemon, keep the curve small."""
+        """While there is no daemon, keep the curve small, and still notice a stall."""
+        self._feel(self._board.last[0] + 1)
         self._board.samples.collect(self._board.last)
 
     def _facts(self) -> Facts:
@@ -80,6 +93,7 @@ class Reporter:
         elsewhere = 0 < portion < 1
         links = plan.explain(max(step, plan.first_step), list(finite(beneath)))
         ratios = baseline.ratios if baseline.chained else [ratio * portion for ratio in baseline.ratios]
+        self._feel(step + 1)
         return Facts(
             step=step + 1,
             lrs=with_fastest_elsewhere(rates, portion),
@@ -92,6 +106,10 @@ class Reporter:
             outline=plan.outline(),
             ceiling=baseline.ceiling,
             obstacle=standing.obstacle,
+            health=self._pulse.health,
+            metrics=self._board.vitals.metrics(),
+            seconds_since_update=self._pulse.seconds_since_update,
+            stall_after=self._pulse.patience,
             base=baseline.schedule.lr if baseline.chained else standing.peak,
             peak=standing.peak,
             max_lr=baseline.max_lr,
@@ -105,6 +123,9 @@ class Reporter:
             framework_step=framework and framework[1](),
             problems=standing.problems + ((". ".join(standing.obstacle),) if standing.obstacle else ()),
         )
+
+    def _feel(self, step: int) -> None:
+        self._pulse.feel(step, paused=False)
 
     def _step_seconds(self, steps: int, began: float | None) -> float:
         """The pace since the last report that saw progress."""

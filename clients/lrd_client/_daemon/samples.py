@@ -1,7 +1,8 @@
 """The run's curve: the training thread appends, and the background thread makes points of it."""
 
 import math
-from collections import deque
+import time
+from collections import defaultdict, deque
 from typing import TypeAlias
 
 from lrd._records.points import thin, width_for
@@ -10,19 +11,24 @@ from lrd.protocol import Point
 Update: TypeAlias = tuple[int, list[float], list[float]]  # step, the rates beneath, the rates used
 
 _POINTS_PER_RUN = 512
+_LEAD_SECONDS = 1.0
 
 
 class Samples:
     """The training thread appends to `stream`. The background thread calls `collect` and `sent`.
 
-    The stream holds bare losses, and only the update that ends each stretch. Keeping an object for every
-    update would feed the garbage collector, whose full passes stop a process for a tenth of a second.
+    The stream holds bare losses, other values each after its name, and only the update that ends each
+    stretch. Keeping an object for every update would feed the garbage collector, whose full passes stop a
+    process for a tenth of a second.
     """
 
     def __init__(self, kept: bool = True) -> None:
-        self.stream: deque[float | Update] = deque(maxlen=2**18 * kept)
+        self.stream: deque[float | str | Update] = deque(maxlen=2**18 * kept)
         self._reached = -1  # the step of the last point
         self._unsent: list[Point] = []
+        self._values = defaultdict[str, list[float]](list)  # of the stretch that has not ended
+        self._values_lead: bool | None = None  # whether the script records before it steps
+        self._moved = time.monotonic()
 
     def end_stretch(self, update: Update) -> int:
         """Returns the step that ends the next stretch."""
@@ -32,27 +38,48 @@ class Samples:
 
     def collect(self, last: Update) -> list[Point]:
         """The points not yet sent, up to the `last` update."""
-        losses: list[float] = []
+        if self._values_lead is None and self.stream:
+            self._values_lead = not isinstance(self.stream[0], tuple)
+        name = "loss"
         for sample in [self.stream.popleft() for _ in range(len(self.stream))]:
             if isinstance(sample, tuple):
-                self._add(sample, losses)
-                losses = []
+                self._add(sample)
+            elif isinstance(sample, str):
+                name = sample
             else:
-                losses.append(sample)
-        # Losses may come with no update, as when GradScaler skips them all for NaN.
-        if last[2] and (losses or last[0] > self._reached):
-            self._add(last, losses)
+                self._values[name].append(sample)
+                name = "loss"
+        # A loss that is recorded before its update waits for it. But the update may never come, as when
+        # GradScaler skips them all for NaN.
+        waits = self._values_lead and time.monotonic() - self._moved < _LEAD_SECONDS
+        waits = waits and math.isfinite(sum(self._values.get("loss", ())))
+        if last[2] and (last[0] > self._reached or (self._values and not waits)):
+            self._add(last)
         self._unsent = thin(self._unsent, 2 * _POINTS_PER_RUN)
         return self._unsent
 
     def sent(self) -> None:
         self._unsent = []
 
-    def _add(self, update: Update, losses: list[float]) -> None:
+    def _add(self, update: Update) -> None:
         step, scheduled, rates = update
-        finite = losses if math.isfinite(sum(losses)) else list(filter(math.isfinite, losses))
-        mean, highest = sum(finite) / len(finite) if finite else None, max(finite, default=None)
-        self._reached = max(step, self._reached)
+        losses = self._values.pop("loss", [])
+        finite = _finite(losses)
+        metrics = {name: _mean(known) for name, values in self._values.items() if (known := _finite(values))}
+        mean, highest = _mean(finite) if finite else None, max(finite, default=None)
+        self._values.clear()
+        self._reached, self._moved = max(step, self._reached), time.monotonic()
         self._unsent.append(
-            Point(self._reached, max(rates), max(scheduled), mean, highest, len(finite) < len(losses))
+            Point(
+                self._reached, max(rates), max(scheduled), mean, highest, len(finite) < len(losses), metrics
+            )
         )
+
+
+def _finite(values: list[float]) -> list[float]:
+    return values if math.isfinite(sum(values)) else list(filter(math.isfinite, values))
+
+
+def _mean(values: list[float]) -> float:
+    mean = sum(values) / len(values)
+    return mean if math.isfinite(mean) else max(values)  # the sum of finite values can overflow

@@ -36,6 +36,12 @@ def _positive(max_lr: float) -> float:
     return limit
 
 
+def _seconds(stall_after: float) -> float:
+    if (seconds := non_negative(stall_after, "stall_after")) == 0:
+        raise Refused("stall_after cannot be 0", "Give the longest pause between two updates, in seconds.")
+    return seconds
+
+
 def _signal_path(given: str | os.PathLike[str]) -> str:
     path = Path(given).expanduser().absolute()
     if not str(path).isprintable() or path.is_dir():
@@ -49,6 +55,7 @@ CHECKS: dict[str, Callable[[Any], object]] = {
     "total_steps": lambda value: count(value, "total_steps"),
     "start_step": lambda value: count(value, "start_step", least=0),
     "max_lr": _positive,
+    "stall_after": _seconds,
     "signal_file": _signal_path,
     "process_group": lambda value: value,  # only `attach` can tell, once the ranks have met
     "replay": lambda value: read_export(Path(value).expanduser()),

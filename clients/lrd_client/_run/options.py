@@ -32,6 +32,7 @@ class Options:
     units: Units
     start_step: int | None
     max_lr: float | None
+    stall_after: float | None
     signal_file: str | None
     replay: Export | None
     endpoint: Endpoint | Refused

@@ -19,6 +19,7 @@ from lrd_client._daemon.board import Board, Committed, Origin, Standing, Stopwat
 from lrd_client._daemon.connection import DaemonConnection
 from lrd_client._daemon.reporter import Farewell, Reporter, with_fastest_elsewhere
 from lrd_client._daemon.samples import Samples
+from lrd_client._health.recorder import Recorder
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._run import announce
@@ -80,6 +81,9 @@ class Session:
             stopwatch=Stopwatch(state.elapsed),
         )
         self.board = Board(standing, (state.step - 1, list(state.scheduled), list(state.lrs)))
+        self.board.vitals.name, self.board.vitals.stall_after = state.name, options.stall_after
+        self.board.vitals.load(state.health, state.step)
+        self.recorder = Recorder(self.board, self.warn)
 
     @property
     def standing(self) -> Standing:
@@ -136,6 +140,7 @@ class Session:
         patient = self._take_over()
         self.started = True
         together = self._meet_ranks()
+        self.board.vitals.silent = not self.leads
         if self.leads:
             absence = self._connect(_FIRST_ANSWER_SECONDS * patient)
             announce.start(self.name, self._first.step, self._snapshot, absence, self._options)
@@ -228,10 +233,12 @@ class Session:
             lines=standing.committed.lines,
             head=standing.committed.head,
             unsent=self._unsent(),
+            health=self.board.vitals.state(),
             optimizers=self._first.optimizers,
         )
 
     def close(self, farewell: Farewell) -> None:
+        self.recorder.flush()
         if self._earlier is not None:
             self._earlier.close(farewell)
         if self.connection is not None:
@@ -351,6 +358,7 @@ class Session:
         if snapshot is None:
             return earlier[0] is not self.obstacle or earlier[1] is not self.baseline
         self.shown_name, self._lines = snapshot.name, snapshot.lines
+        self.board.vitals.name = snapshot.name
         for warning in snapshot.warnings if self.leads else ():
             log.warning("%s", warning)
         self._overrides.adopt(snapshot.overrides, snapshot.revision, step)

@@ -65,6 +65,16 @@ def test_the_logs_keep_their_intervals_and_do_not_lag_behind_a_chain():
     assert logger.series("lrd/lr") == [(step, rates[step]) for step in (4, 9)]
 
 
+@pytest.mark.trainers
+def test_the_norm_is_recorded_and_clipping_is_as_without_the_callback(daemon):
+    plain, watched = Module(), Module()
+    fit(plain, gradient_clip_val=1.0)
+    trainer = fit(watched, LrdCallback(run="lit"), gradient_clip_val=1.0)
+    assert watched.net.weight.item() == plain.net.weight.item() != 0
+    assert daemon.control._curve("lit").points[0].metrics == {"grad_norm": pytest.approx(38**0.5)}
+    assert "clip_grad_by_norm" not in vars(trainer.precision_plugin)
+
+
 def test_status_has_lightnings_step_and_the_curve_has_the_undivided_loss(daemon):
     module = Module()
     module.lr = 0.0  # so that the loss stays 9

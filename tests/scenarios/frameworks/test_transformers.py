@@ -53,6 +53,27 @@ def test_a_chain_replaces_the_scheduler_from_the_real_peak_with_no_warning(caplo
     assert sum("warmup_steps have no effect" in line for line in messages(caplog, "INFO")) == 1
 
 
+@pytest.mark.trainers
+def test_every_update_records_the_loss_and_the_trainers_own_norm(daemon):
+    run = Run(
+        LrdCallback(run="hf"), lr=0.0, logging_steps=500, gradient_accumulation_steps=2, max_grad_norm=1
+    )
+    run.train()
+    recorded = [point for point in daemon.control._curve("hf").points if point.loss is not None]
+    assert len(recorded) >= 5  # of 6 updates; the last two may share a point
+    assert {point.loss for point in recorded} == {9.0}
+    assert daemon.control.status("hf").metrics == {"loss": 9.0, "grad_norm": pytest.approx(38**0.5)}
+    assert "training_step" not in vars(run.trainer)
+
+
+@pytest.mark.trainers
+def test_a_nan_that_the_trainer_hides_from_its_logs_is_found(daemon):
+    run = Run(LrdCallback(run="hf"))
+    run.net.weight.data.fill_(torch.nan)
+    run.train()
+    assert daemon.control.status("hf").health == "non_finite"
+
+
 def test_the_curve_has_the_logged_loss(daemon):
     Run(LrdCallback(run="hf"), lr=0.0).train()
     assert state_of(daemon, "hf") == "finished"

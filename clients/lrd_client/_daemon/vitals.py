@@ -1,0 +1,180 @@
+"""A run's health: the detector's verdict, and whether updates still come."""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from lrd._health import stalls
+from lrd._health.advice import explained
+from lrd._health.detector import Alarm, Detector
+from lrd._records.checkpoint import SavedHealth
+from lrd.protocol import Finding, Health, HealthEvent
+from lrd_client._log import log
+
+_KEPT = 100  # findings of each kind, for a daemon that comes later
+_BACKLOG = 3 * 2**16
+_LOCK_SECONDS = 1.0
+
+
+def announce(run: str, step: int, event: HealthEvent, message: str, ends: Health | None = None) -> Finding:
+    """Print it, and give it an id for the daemon."""
+    level = logging.INFO if event in ("spike", "recovered") else logging.WARNING
+    log.log(level, "%s: %s at step %s: %s", run, event, f"{step:,}", message)
+    return Finding(os.urandom(4).hex(), time.time(), step, event, message, ends)
+
+
+class Vitals:
+    """One session's detector, and what it has found. Both threads use it.
+
+    The training thread appends to `waiting`, and the background thread feeds that to the detector. Where
+    there is no such thread, or a checkpoint needs the exact state, the training thread does. Only that takes
+    the lock, so a routine update never waits for it.
+    """
+
+    def __init__(self) -> None:
+        self.name = ""  # the run's, as the daemon knows it
+        self.stall_after: float | None = None
+        self.silent = False  # on all ranks but the first
+        self.waiting = deque[Any]()  # step, loss, norm, step, ...: tuples would feed the garbage collector
+        self.backlog = 0  # how much may wait
+        self.latest: dict[str, float] = {}
+        self.verdict: tuple[Health, tuple[Finding, ...]] = "ok", ()
+        self.stalls: tuple[Finding, ...] = ()
+        self.sent: frozenset[str] = frozenset()  # the ids of findings that a daemon was sent
+        self._detector, self._lock = Detector(), threading.Lock()
+
+    def catch_up(self) -> None:
+        with self._caught_up():
+            pass
+
+    def snapshot(self) -> Detector:
+        """The detector as it stands after all that was recorded."""
+        with self._caught_up():
+            return self._detector.copy()
+
+    def restore(self, detector: Detector) -> None:
+        """Go on from an earlier `snapshot`, as after a rewind."""
+        with self._caught_up():
+            self._detector, self.verdict = detector.copy(), (detector.health, self.verdict[1])
+
+    def state(self) -> SavedHealth | None:
+        detector = self.snapshot()
+        unsent = tuple(one for one in (*self.verdict[1], *self.stalls) if one.id not in self.sent)[-_KEPT:]
+        return (
+            SavedHealth(msgspec.to_builtins(detector), unsent) if detector != Detector() or unsent else None
+        )
+
+    def load(self, saved: SavedHealth | None, step: int) -> None:
+        if saved is None:
+            return
+        self.verdict = "ok", saved.unsent
+        try:
+            if (
+                detector := msgspec.convert(saved.detector, Detector)
+            ).step <= step:  # else it is another run's
+                self.restore(detector)
+        except msgspec.ValidationError as error:
+            log.warning("the checkpoint's health record cannot be read (%s), so it starts anew", error)
+
+    def metrics(self) -> dict[str, float | None]:
+        return {name: value if math.isfinite(value) else None for name, value in self.latest.copy().items()}
+
+    @contextmanager
+    def _caught_up(self) -> Iterator[None]:
+        # A forked child, or a signal handler that saves, may find the lock held for good. It goes without.
+        if not self._lock.acquire(timeout=_LOCK_SECONDS):
+            yield
+            return
+        try:
+            self._feed()
+            yield
+        finally:
+            self._lock.release()
+
+    def _feed(self) -> None:
+        detector, take, latest = self._detector, self.waiting.popleft, self.latest
+        for _ in range(len(self.waiting) // 3):
+            step, loss, norm = take(), take(), take()
+            if loss is not None:
+                latest["loss"] = loss
+            if norm is not None:
+                latest["grad_norm"] = norm
+            # A value that came late from a GPU must not take the step back, which would mean a rollback.
+            for alarm in detector.observe(step if step > detector.step else detector.step, loss, norm):
+                self._tell(alarm)
+
+    def _tell(self, alarm: Alarm) -> None:
+        found = list(self.verdict[1])
+        if not self.silent:
+            found.append(
+                announce(self.name, alarm.step, alarm.event, explained(alarm, self.name), alarm.ends)
+            )
+        if len(found) > _KEPT:  # a spike matters least
+            found.remove(next((old for old in found[:-10] if old.event == "spike"), found[0]))
+        self.verdict = self._detector.health, tuple(found)
+
+
+class Pulse:
+    """Notices when updates stop, and knows which findings the daemon lacks. For the background thread.
+
+    It looks at the step about once a second, so that an update reads no clock. Its times may be that short.
+    """
+
+    def __init__(self, vitals: Vitals, step: int) -> None:
+        self.patience = vitals.stall_after or stalls.DEFAULT_SECONDS
+        self._vitals, self._step = vitals, step
+        vitals.backlog = _BACKLOG  # from now on, `feel` feeds the detector
+        self._moved = self._waiting_since = time.monotonic()
+        self._stalled = False
+        self._verdict = vitals.verdict  # read once for each report, so that its health and findings agree
+        self._told: frozenset[str] = frozenset()  # over this connection
+
+    @property
+    def health(self) -> Health:
+        return self._verdict[0]
+
+    @property
+    def seconds_since_update(self) -> float:
+        return time.monotonic() - self._moved
+
+    def feel(self, step: int, paused: bool) -> None:
+        self._vitals.catch_up()
+        self._verdict, now = self._vitals.verdict, time.monotonic()
+        waited = now - self._waiting_since
+        if step != self._step or paused:
+            if self._stalled:
+                self._tell(step, "recovered", stalls.ended(waited, self._vitals.name), "stalled")
+            if self._vitals.stall_after is None:
+                self.patience = stalls.patience_after(waited, self.patience)
+            self._moved = now if step != self._step else self._moved
+            self._step, self._waiting_since, self._stalled = step, now, False
+        elif waited > self.patience and not self._stalled:
+            self._stalled = True
+            self._tell(step, "stalled", stalls.began(waited, self.patience, os.getpid()))
+
+    def news(self) -> tuple[Finding, ...]:
+        return tuple(
+            sorted((one for one in self._all() if one.id not in self._told), key=lambda one: one.time)
+        )
+
+    def sent(self) -> None:
+        self._told = self._vitals.sent = frozenset(one.id for one in self._all())
+
+    def reconnect(self) -> None:
+        """The daemon may have died before it stored what it was sent. It knows a repeat by its id."""
+        self._told = frozenset()
+
+    def _all(self) -> tuple[Finding, ...]:
+        return (*self._verdict[1], *self._vitals.stalls)
+
+    def _tell(self, step: int, event: HealthEvent, message: str, ends: Health | None = None) -> None:
+        found = announce(self._vitals.name, step, event, message, ends)
+        self._vitals.stalls = (*self._vitals.stalls, found)[-_KEPT:]

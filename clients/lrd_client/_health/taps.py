@@ -1,0 +1,77 @@
+"""Getting the loss and the gradient norm out of frameworks that compute them, but tell no callback."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+
+def calling(kind: type) -> Any:
+    """The nearest object of this kind whose method is on the stack, if any."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
+            found := frame.f_locals.get("self"), kind
+        ):
+            return found
+        frame = frame.f_back
+    return None
+
+
+class TransformersTap:
+    """Notes what a Trainer's own methods return. Its logs come too seldom, and have NaN filtered out."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._loss: Any = None
+        self._norm: Any = None
+        # Before `_get_grad_norm` was split off, the Trainer had a norm only from clipping.
+        norm = (trainer, "_get_grad_norm") if hasattr(trainer, "_get_grad_norm") else None
+        self._undo = [
+            _listen(trainer, "training_step", self._add_loss),
+            _listen(*(norm or (trainer.accelerator, "clip_grad_norm_")), partial(setattr, self, "_norm")),
+        ]
+
+    def take(self) -> dict[str, Any]:
+        """The values of the update just made."""
+        values, self._loss, self._norm = {"loss": self._loss, "grad_norm": self._norm}, None, None
+        return {name: one_number(value) for name, value in values.items()}
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _add_loss(self, loss: Any) -> None:
+        """The Trainer has scaled each micro-batch's loss, so that their sum is the update's."""
+        if (loss := one_number(loss)) is not None:
+            self._loss = loss if self._loss is None else self._loss + loss
+
+
+def clips_plainly(plugin: Any) -> bool:
+    """Whether this Lightning precision plugin clips as `clip_and_tell` does, and not in a way of its own."""
+    return str(type(plugin).clip_grad_by_norm.__qualname__) == "Precision.clip_grad_by_norm"
+
+
+def clip_and_tell(plugin: Any, optimizer: Any, clip_val: float) -> torch.Tensor:
+    """What Lightning's `clip_grad_by_norm` does, but it throws the norm away."""
+    return torch.nn.utils.clip_grad_norm_(plugin.main_params(optimizer), clip_val)
+
+
+def one_number(value: Any) -> Any:
+    """None for anything else: a callback must not stop a run over what a subclass returns."""
+    if isinstance(value, torch.Tensor):
+        return value.detach() if value.numel() == 1 else None
+    return value if isinstance(value, int | float) else None
+
+
+def _listen(owner: Any, method: str, tell: Callable[[Any], None]) -> Callable[[], None]:
+    """Have `tell` hear what each call of the method returns. Returns the undoing."""
+    original, shadowed = getattr(owner, method), method in vars(owner)
+
+    def listened(*args: Any, **kwargs: Any) -> Any:
+        tell(result := original(*args, **kwargs))
+        return result
+
+    setattr(owner, method, listened)
+    return partial(setattr, owner, method, original) if shadowed else partial(delattr, owner, method)
