@@ -1,9 +1,10 @@
 """The operator's Python API. `lrctl` is a thin layer over it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from lrd import protocol
 from lrd._errors import Refused, suggest
 from lrd._net.endpoint import Endpoint
 from lrd._net.requester import Answered, Requester
+from lrd._records.pages import Sieve, wants_run
 from lrd._text import non_negative, number, plain
 from lrd.protocol import Reply
 
@@ -110,12 +112,31 @@ class Control:
         """The run's rate, and why it has that rate."""
         return self._ask(protocol.GetStatus(run=run or self._run), protocol.Status)
 
-    def runs(self) -> list[protocol.RunSummary]:
-        return self._ask(protocol.GetRuns(), list[protocol.RunSummary])
+    def runs(
+        self, *, match: Sequence[str] = (), last: int | None = None, since: datetime | timedelta | None = None
+    ) -> list[protocol.RunSummary]:
+        """Running ones first, then those heard from latest. `match` lists names, or patterns like `a-*`."""
+        match = (match,) if isinstance(match, str) else tuple(match)
+        question = protocol.GetRuns(match=match, last=last, within=_age(since))
+        runs = self._ask(question, list[protocol.RunSummary])
+        return [run for run in runs if wants_run(question, run.run, run.silent_seconds)][:last]
 
-    def history(self, run: str | None = None) -> list[protocol.Event]:
-        """Everything that happened under the run's name, oldest first."""
-        return self._ask(protocol.GetHistory(run=run or self._run), list[protocol.Event])
+    def history(
+        self,
+        run: str | None = None,
+        *,
+        last: int | None = None,
+        since: datetime | timedelta | None = None,
+        surviving: bool = False,
+    ) -> list[protocol.Event]:
+        """What happened under the run's name, oldest first. `surviving` leaves out what a rollback undid."""
+        return self._events(
+            protocol.GetHistory(run=run or self._run, last=last, within=_age(since), surviving=surviving)
+        )
+
+    def note(self, text: str, *, run: str | None = None) -> Reply:
+        """Add `text` to the run's history."""
+        return self._ask(protocol.Note(run=run or self._run, text=text, author=_author()), Reply)
 
     def path(self, run: str | None = None) -> str:
         """The run's signal file, on the daemon's host."""
@@ -141,6 +162,13 @@ class Control:
     def __del__(self) -> None:
         with suppress(Exception):  # at exit, ZMQ may be gone already
             self.close()
+
+    def _events(self, question: protocol.GetHistory) -> list[protocol.Event]:
+        events = self._ask(question, list[protocol.Event])
+        picks = question.last is not None or question.within is not None or question.surviving
+        if picks and "pages" not in (pong := self._ping()).capabilities:
+            return Sieve(question, pong.time).sift(reversed(events))[::-1]
+        return events
 
     def _signal_path(self, run: str | None = None) -> protocol.SignalPath:
         return self._ask(protocol.GetPath(run=run or self._run), protocol.SignalPath)
@@ -186,6 +214,12 @@ def _fill(command: protocol.Command, options: Mapping[str, Any]) -> float | None
     command.id = command.id or os.urandom(12).hex()
     command.author = _author()
     return None if options.get("timeout") is None else non_negative(options["timeout"], "the time-out")
+
+
+def _age(since: datetime | timedelta | None) -> float | None:
+    if isinstance(since, datetime):
+        since = datetime.now(UTC) - since.astimezone(UTC)
+    return None if since is None else max(0.0, since.total_seconds())
 
 
 def _scalar(value: object, name: str) -> int | float | str:

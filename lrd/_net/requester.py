@@ -29,6 +29,7 @@ class Requester:
         self._owns_context = True
         self._pid = os.getpid()
         self._clock_offset = 0.0
+        self._steady_offset: float | None = None
         self._clock_read = -_CLOCK_SECONDS
 
     def for_another_thread(self) -> "Requester":
@@ -51,6 +52,7 @@ class Requester:
         self._clock_read = time.monotonic()
         # The daemon read its clock before we read ours, so a deadline comes out early, never late.
         self._clock_offset = pong.time - self._clock_read
+        self._steady_offset = None if pong.steady_time is None else pong.steady_time - self._clock_read
         if self._clock_read - sent > 1:
             self._clock_read -= _CLOCK_SECONDS  # a slow answer gives a poor offset: ask again next time
         return pong
@@ -73,7 +75,7 @@ class Requester:
                 if reply is None:
                     raise
                 time.sleep(0.1)  # the change is stored, and the daemon may come back
-            command.run = reply.run
+            command.run, command.resent = reply.run, True
             waited = time.monotonic() - began
             if reply.outcome != "pending" or not command.wait or not reply.patience:
                 return reply
@@ -87,6 +89,8 @@ class Requester:
                 self.ping()
             give_up = time.monotonic() + _ANSWER_SECONDS
             command.deadline = give_up + self._clock_offset - _HOLD_SECONDS
+            if self._steady_offset is not None:
+                command.steady_deadline = give_up + self._steady_offset - _HOLD_SECONDS
             data = _encode(command)
             # The daemon applies an id once, so a request whose reply was lost is simply sent again.
             while time.monotonic() < give_up - _HOLD_SECONDS:
@@ -111,7 +115,8 @@ class Requester:
             ) from None
         raise Unreachable(
             f"the daemon did not answer within {_ANSWER_SECONDS:g} s, so the outcome is unknown",
-            "The change cannot arrive later. Once the daemon answers, `lrctl status` shows if it was made.",
+            "The change cannot arrive later, but if the daemon took it and then froze, it may still apply. "
+            "Once the daemon answers, `lrctl status` shows if it was made.",
         )
 
     def ask(self, request: protocol.Request, kind: type[_T]) -> _T:

@@ -25,6 +25,8 @@ _COMMANDS = {
         "status": ("looks", "Show a run's rate, and why it has it."),
         "runs": ("looks", "List the runs."),
         "history": ("looks", "Show who changed what, when and why."),
+        "note": ("looks", "Add a line to a run's history."),
+        "wait": ("wait", "Wait for an event, such as diverged or finished."),
         "path": ("looks", "Print a run's signal file."),
         "watch": ("watch", "Follow a run live."),
         "plot": ("plot", "Draw rate and loss into a picture."),

@@ -1,7 +1,8 @@
 """All the runs: finding one, and keeping them in step with the journal."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from lrd import protocol
 from lrd._errors import Refused, suggest
@@ -9,12 +10,11 @@ from lrd._net.process import is_alive
 from lrd._records.points import thin
 from lrd._text import quoted
 from lrd.daemon.core.reports import summarise
-from lrd.daemon.core.run import News, Record, Run
+from lrd.daemon.core.run import News, Run
 from lrd.daemon.outlets.outlet import Outlet, deliver
 from lrd.daemon.store.journal import Journal
-from lrd.protocol import Reply
+from lrd.protocol import RECENT_SECONDS, Reply
 
-_RECENT_SECONDS = 3600
 _MAX_UNSAVED_POINTS = 1024
 
 
@@ -31,7 +31,8 @@ class Registry:
         self.runs: dict[str, Run] = {}
         self._by_name: dict[str, Run] = {}
         self._dirty: set[Run] = set()
-        for lineage in journal.recent_lineages(now - _RECENT_SECONDS):
+        self._registered_after: dict[Run, float] = {}
+        for lineage in journal.recent_lineages(now - RECENT_SECONDS):
             self.by_lineage(lineage)
 
     @property
@@ -44,18 +45,20 @@ class Registry:
             # a snapshot that used one of those numbers again, so jump past them all.
             run.record.revision = max(run.record.revision, time.time_ns() // 1000)
             self.runs[lineage] = run
-            if self.journal.lineages(run.name)[:1] == [lineage]:
+            if self.journal.newest_lineage(run.name) == lineage:
                 self._by_name.setdefault(run.name, run)
         return self.runs.get(lineage)
 
     def by_name(self, name: str) -> Run | None:
         """The lineage that last ran under `name`."""
-        if name not in self._by_name and (lineages := self.journal.lineages(name)):
-            run = self.by_lineage(lineages[0])
+        if name not in self._by_name and (lineage := self.journal.newest_lineage(name)):
+            run = self.by_lineage(lineage)
             return run if run and run.name == name else None
         return self._by_name.get(name)
 
     def give_name(self, run: Run, name: str) -> None:
+        if holder := self.by_name(name):
+            self._registered_after[run] = holder.record.registered
         if self._by_name.get(run.name) is run:
             del self._by_name[run.name]
         run.record.name = name
@@ -67,15 +70,21 @@ class Registry:
         if name is not None:
             if run := self.by_name(name):
                 return run
-            names = [record.name for record, _ in self.listing()]
+            names = self._latest_names()
             remedy = (
                 suggest(name, names[:20]) if names else "No run has made an update under this daemon yet."
             )
             raise Refused(f"no run is named {quoted(name)}{loss}", remedy)
-        current = [run for run in self._by_name.values() if _is_current(run.record, now)]
+        current = [
+            run
+            for run in self._by_name.values()
+            if protocol.is_current(run.record.state, now - run.record.heard)
+        ]
+        if looking:  # those that were killed lately need not be told apart from one that is running
+            current = [run for run in current if run.record.state == "running"] or current
         if len(current) == 1:
             return current[0]
-        names = sorted(run.name for run in current) or [record.name for record, _ in self.listing()]
+        names = sorted(run.name for run in current) or self._latest_names()
         if looking and len(names) == 1:
             return self.select(names[0], now)
         if not names:
@@ -89,18 +98,17 @@ class Registry:
             f"Name one with --run or LRD_RUN: {listed}.",
         )
 
-    def listing(self) -> list[tuple[Record, int]]:
-        """Each name's newest run and its number of overrides: running ones first, then the latest heard."""
-        found = {record.name: (record, overrides) for record, overrides in self.journal.records()}
-        found |= {name: (run.record, len(run.live)) for name, run in self._by_name.items()}
-        return sorted(
-            found.values(),
-            key=lambda item: (0, 0, item[0].name) if item[0].state == "running" else (1, -item[0].heard, ""),
-        )
+    @property
+    def named(self) -> list[Run]:
+        """The runs in memory that hold their name."""
+        return list(self._by_name.values())
 
-    def history(self, name: str) -> list[protocol.Event]:
+    def history_backwards(self, name: str) -> Iterator[list[protocol.Event]]:
         unsaved = [event for run in self._dirty if run.name == name for event in run.unsaved.events]
-        return self.journal.history(name) + sorted(unsaved, key=lambda event: event.time)
+        return self.journal.history_backwards(name, sorted(unsaved, key=lambda event: event.time))
+
+    def digest(self, run: Run, request: str) -> str | None:
+        return run.unsaved.digests.get(request) or self.journal.digest(request)
 
     def earlier_answer(self, request: str) -> tuple[Run, Reply] | None:
         for run in self._dirty:
@@ -138,6 +146,10 @@ class Registry:
         return saved
 
     def _commit(self) -> bool:
+        # In the journal, a name belongs to the run that registered last, even if the clock was set back.
+        while self._registered_after:
+            run, earlier = self._registered_after.popitem()
+            run.record.registered = max(run.record.registered, earlier + 0.001)
         for _ in range(2):  # a journal found damaged starts over, and is tried again
             if self.journal.blank:
                 self._write_anew()
@@ -154,8 +166,14 @@ class Registry:
         for run in list(self.runs.values()):
             record = run.record
             in_use = record.state == "running" or run.connected or run in self._dirty
-            if not in_use and now - record.heard > _RECENT_SECONDS:
+            if not in_use and now - record.heard > RECENT_SECONDS:
                 self._drop(run)
+
+    def _latest_names(self) -> list[str]:
+        """One more than a refusal lists."""
+        return list(dict.fromkeys([*islice(reversed(self._by_name), 21), *self.journal.latest_names(21)]))[
+            :21
+        ]
 
     def _drop(self, run: Run) -> None:
         del self.runs[run.record.lineage]
@@ -173,7 +191,3 @@ class Registry:
             if not timeline or timeline[0].parent is not None:
                 taken = [override for override in run.overrides if override.start is not None]
                 summarise(run, taken, run.record.facts.step)
-
-
-def _is_current(record: Record, now: float) -> bool:
-    return record.state == "running" or (record.state == "lost" and now - record.heard < _RECENT_SECONDS)

@@ -12,6 +12,7 @@ from typing import assert_never
 
 import structlog
 import zmq
+from msgspec import Raw
 
 from lrd import protocol
 from lrd._errors import Refused
@@ -180,12 +181,13 @@ class Server:
                 self._answer(peer, reply)
 
     def _answer(self, peer: Peer, answer: object) -> None:
-        self._transport.send(peer, protocol.encode(answer))
+        self._transport.send(peer, memoryview(answer) if isinstance(answer, Raw) else protocol.encode(answer))
 
     def _describe(self) -> protocol.Pong:
         return protocol.Pong(
             version=__version__,
             time=time.time(),
+            steady_time=time.monotonic(),
             pid=os.getpid(),
             home=str(self._home),
             signals=str(self._files.folder),

@@ -4,11 +4,14 @@ A request exists once it is in a union at the end of this file. The daemon match
 then names each place that must handle it.
 """
 
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from lrd.protocol.terms import VERSION
+
+_Count = Annotated[int, Meta(ge=1)]
+_Seconds = Annotated[float, Meta(ge=0)]
 
 
 class Request(Struct, tag_field="op", kw_only=True, omit_defaults=True):
@@ -16,6 +19,7 @@ class Request(Struct, tag_field="op", kw_only=True, omit_defaults=True):
     id: str | None = None
     deadline: float | None = None  # on the daemon's clock, which `ping` tells
     run: str | None = None
+    steady_deadline: float | None = None  # the same on its steady clock; it overrules `deadline`
 
     def needs(self) -> tuple[str, ...]:
         """The capabilities without which a daemon or trainer would misread this request."""
@@ -31,6 +35,7 @@ class Command(Request, kw_only=True):
     dry_run: bool = False
     wait: bool = True
     timeout: float | None = None
+    resent: bool = False  # the sender has had a `pending` for this request, and only waits on
 
 
 class Timed(Command, kw_only=True):
@@ -82,12 +87,17 @@ class GetStatus(Question, tag="status"):
     pass
 
 
-class GetRuns(Question, tag="runs"):
-    pass
+class GetRuns(Question, tag="runs", kw_only=True):
+    match: tuple[str, ...] = ()  # names or patterns
+    last: _Count | None = None
+    within: _Seconds | None = None
 
 
-class GetHistory(Question, tag="history"):
-    pass
+class GetHistory(Question, tag="history", kw_only=True):
+    last: _Count | None = None
+    within: _Seconds | None = None
+    surviving: bool = False
+    fresh: bool = True  # whether to ask the trainer for its latest news first
 
 
 class GetPath(Question, tag="path"):
@@ -102,11 +112,21 @@ class GetExport(Question, tag="export", kw_only=True):
     lineage: str | None = None
 
 
+class Note(Question, tag="note", kw_only=True):
+    text: str
+    author: str | None = None
+
+    def needs(self) -> tuple[str, ...]:
+        return ("note",)
+
+
 class Forget(Question, tag="forget"):
     pass
 
 
 AnyTimed: TypeAlias = Set | Scale | Cooldown | Follow
 AnyCommand: TypeAlias = AnyTimed | Undo | Clear
-AnyQuestion: TypeAlias = Ping | GetStatus | GetRuns | GetHistory | GetPath | GetCurve | GetExport | Forget
+AnyQuestion: TypeAlias = (
+    Ping | GetStatus | GetRuns | GetHistory | GetPath | GetCurve | GetExport | Forget | Note
+)
 AnyRequest: TypeAlias = AnyCommand | AnyQuestion

@@ -19,7 +19,7 @@ Shape = Literal["linear", "cosine", "sqrt"]
 Liveness = Literal["running", "finished", "lost"]
 Health = Literal["ok", "non_finite", "diverged", "stalled", "paused"]
 HealthEvent = Literal["spike", "non_finite", "diverged", "stalled", "recovered"]
-Outcome = Literal["applied", "scheduled", "pending", "outranked", "refused", "dry_run", "unknown"]
+Outcome = Literal["applied", "scheduled", "pending", "outranked", "refused", "dry_run", "unknown", "done"]
 EventName = Literal[
     # The run's life
     "started",
@@ -32,6 +32,7 @@ EventName = Literal[
     "withdrawn",
     "refused",
     "retired",
+    "note",
     # What an update changed
     "scheduled",
     "applied",

@@ -10,7 +10,7 @@ import click
 from lrd._errors import Refused
 from lrd._text import plain
 from lrd.control import Control
-from lrd.ctl.commands.options import json_option, print_json, runs_option
+from lrd.ctl.commands.options import json_option, print_json, runs_to_look_at
 from lrd.ctl.commands.several import names_meant
 from lrd.protocol import Curve, Status
 
@@ -32,7 +32,7 @@ def fetch(given: Sequence[str]) -> list[tuple[Status, Curve]]:
 
 
 @click.command()
-@runs_option
+@runs_to_look_at
 @json_option
 def curve(runs: tuple[str, ...], as_json: bool) -> None:
     """Print a run's rate, loss and other recorded values as CSV, or with its changes and events as JSON.

@@ -1,79 +1,154 @@
-"""The commands that ask the daemon one question."""
+"""The commands that ask the daemon a question, and those that only keep its books."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import click
+from msgspec.structs import asdict
 
-from lrd._text import plain
+from lrd._errors import Refused
+from lrd._text import plain, quoted
 from lrd.control import Control
-from lrd.ctl.commands.options import complete_run, json_option, print_json, run_option
+from lrd.ctl.commands.options import complete_run, json_option, print_json, runs_option, runs_to_look_at
+from lrd.ctl.commands.several import looked_at, send_to_each
+
+_PAGE = 100  # what a table shows unless told otherwise
+_AGE = re.compile(r"(\d{1,6}(?:\.\d+)?) ?(s|min|h|d)", re.IGNORECASE | re.ASCII)
+_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
+
+
+def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> datetime | timedelta | None:
+    if text is None:
+        return None
+    if age := _AGE.fullmatch(text.strip()):
+        return timedelta(seconds=float(age[1]) * _SECONDS[age[2].lower()])
+    try:
+        return datetime.fromisoformat(text.strip()).astimezone(UTC)
+    except (ValueError, OverflowError):
+        remedy = (
+            "Write an age such as 90s, 30min, 2h or 7d, or a date such as 2026-03-01 or '2026-03-01 14:00'."
+        )
+        raise Refused(f"--since cannot be {quoted(text)}", remedy) from None
+
+
+def _paging(command: Any) -> Any:
+    for option in (
+        click.option("--all", "every", is_flag=True, help=f"Show more than {_PAGE} rows, as --json does."),
+        click.option("--since", metavar="AGE|DATE", callback=_moment, help="Such as 2h, 7d or 2026-03-01."),
+        click.option("--last", metavar="N", type=click.IntRange(1, 2**31), help="Only the latest N."),
+    ):
+        command = option(command)
+    return command
+
+
+def _say_there_is_more(what: str) -> None:
+    click.echo(
+        f"note: there are more {what} than these {_PAGE}. Add --all, --last N or --since AGE.", err=True
+    )
 
 
 @click.command()
-@run_option
+@runs_to_look_at
 @json_option
-def status(run: str | None, as_json: bool) -> None:
+def status(runs: tuple[str, ...], as_json: bool) -> None:
     """Show a run's rate, every link's answer with the winner starred, its overrides and any problems."""
-    with Control(run) as control:
-        answer = control.status()
-    if as_json:
-        return print_json(answer)
-    from lrd.ctl.display import render
-
-    return render.show(render.status_page(answer))
-
-
-@click.command()
-@json_option
-def runs(as_json: bool) -> None:
-    """List the runs that the daemon knows, running ones first."""
     with Control() as control:
-        answer = control.runs()
+        for number, name in enumerate(looked_at(control, runs)):
+            answer = control.status(name)
+            if as_json:
+                print_json(answer)
+            else:
+                from lrd.ctl.display import render
+
+                click.echo("\n" * bool(number), nl=False)
+                render.show(render.status_page(answer))
+
+
+@click.command("runs")
+@runs_to_look_at
+@_paging
+@json_option
+def list_runs(runs: tuple[str, ...], last: int | None, since: Any, every: bool, as_json: bool) -> None:
+    """List the runs that the daemon knows, running ones first, then those heard from latest."""
+    paged = not (last or since or every or as_json)
+    with Control() as control:
+        answer = control.runs(match=runs, last=_PAGE + 1 if paged else last, since=since)
     if as_json:
         return print_json(answer)
     from lrd.ctl.display import render
 
-    return render.show(render.runs_table(answer) if answer else render.NO_RUNS)
+    nothing = "No run matches." if runs or since else render.NO_RUNS
+    render.show(render.runs_table(answer[:_PAGE] if paged else answer) if answer else nothing)
+    return _say_there_is_more("runs") if paged and len(answer) > _PAGE else None
 
 
 @click.command()
-@run_option
+@runs_to_look_at
+@_paging
+@click.option("--surviving", is_flag=True, help="Leave out what a rollback undid.")
 @json_option
-def history(run: str | None, as_json: bool) -> None:
+def history(runs: tuple[str, ...], last: int | None, every: bool, as_json: bool, **which: Any) -> None:
     """Show who changed what, when and why, with refusals and resumes. It works for finished runs too."""
-    with Control(run) as control:
-        answer = control.history()
+    paged = not (last or which["since"] or every or as_json)
+    with Control() as control:
+        names = looked_at(control, runs)
+        found = {name: control.history(name, last=_PAGE + 1 if paged else last, **which) for name in names}
+    several = len(names) > 1 or (runs and tuple(names) != runs)
     if as_json:
-        return print_json(answer)
+        named = ({"run": name, **asdict(event)} for name, events in found.items() for event in events)
+        return print_json(list(named) if several else found[names[0]])
     from lrd.ctl.display import render
 
-    return render.show(render.history_table(answer))
+    for name, events in found.items():
+        if several:
+            click.echo(f"{name}:")
+        render.show(render.history_table(events[-_PAGE:] if paged else events))
+    return _say_there_is_more("events") if paged and max(map(len, found.values())) > _PAGE else None
 
 
 @click.command()
-@run_option
+@click.argument("text", nargs=-1, required=True)
+@runs_option
 @json_option
-def path(run: str | None, as_json: bool) -> None:
-    """Print the path of a run's signal file. With --run, the run need not have started.
+def note(text: tuple[str, ...], runs: tuple[str, ...], as_json: bool) -> None:
+    """Add TEXT to a run's history, at its present step.
+
+    \b
+      lrctl note "switched to the cleaned shard list"
+    """
+    send_to_each(runs, lambda control: control.note(" ".join(text)), as_json, looking=True)
+
+
+@click.command()
+@runs_to_look_at
+@json_option
+def path(runs: tuple[str, ...], as_json: bool) -> None:
+    """Print the path of a run's signal file. If you name the run, it need not have started.
 
     \b
       echo 1e-4 > "$(lrctl path)"
     """
-    with Control(run) as control:
-        answer = control._signal_path()
-    return print_json(answer) if as_json else click.echo(plain(answer.path))
+    with Control() as control:
+        for answer in map(control._signal_path, looked_at(control, runs)):
+            print_json(answer) if as_json else click.echo(plain(answer.path))
 
 
 @click.command()
-@run_option
+@runs_to_look_at
 @click.option("--lineage", metavar="ID", help="An earlier start under this name, from `history --json`.")
 @click.option("--json", "as_json", is_flag=True, help="Print it on one line.")
-def export(run: str | None, lineage: str | None, as_json: bool) -> None:
+def export(runs: tuple[str, ...], lineage: str | None, as_json: bool) -> None:
     """Print the changes that the run's present weights have seen, for attach(replay=FILE).
 
     \b
       lrctl export > steering.json
     """
-    with Control(run) as control:
-        record = control.export(lineage=lineage)
+    with Control() as control:
+        name, *others = looked_at(control, runs)
+        if others:
+            raise click.UsageError("export takes one --run. Run it once for each.")
+        record = control.export(name, lineage=lineage)
     if record["first_step"]:
         click.echo(f"warning: this daemon knows the run only from step {record['first_step']:,} on", err=True)
     print_json(record, indent=not as_json)

@@ -3,7 +3,9 @@
 import json
 import re
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 
 import click
 import msgspec
@@ -22,7 +24,7 @@ def complete_run(ctx: click.Context, param: click.Parameter, incomplete: str) ->
 
     def ask() -> None:
         with suppress(LrdError, OSError), Control() as control:
-            names.extend(summary.run for summary in control.runs())
+            names.extend(summary.run for summary in control.runs(match=[f"{incomplete}*"], last=1000))
 
     asking = threading.Thread(target=ask, daemon=True)
     asking.start()
@@ -58,14 +60,6 @@ values_option = click.option(
     callback=_named_values,
     help="Fill a MolCRAFT placeholder, or choose PaddleDetection's release (2.1 or later).",
 )
-run_option = click.option(
-    "--run",
-    metavar="NAME",
-    multiple=True,
-    callback=only_one,
-    shell_complete=complete_run,
-    help="The run.  [default: LRD_RUN, else the only one]",
-)
 runs_option = click.option(
     "--run",
     "runs",
@@ -75,6 +69,18 @@ runs_option = click.option(
     help="The run. Repeat it, or give a pattern such as 'sweep-*'.  [default: LRD_RUN, else the only one]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def runs_to_look_at(command: Callable[..., None]) -> Callable[..., None]:
+    """`--run`, for a command that changes nothing and so also takes names by themselves: lrctl status gpt."""
+
+    @click.argument("names", metavar="[RUN]...", nargs=-1, shell_complete=complete_run)
+    @runs_option
+    @wraps(command)
+    def with_names(names: tuple[str, ...], runs: tuple[str, ...], **options: object) -> None:
+        command(runs=(*names, *runs), **options)
+
+    return with_names
 
 
 def print_json(value: object, *, indent: bool = False) -> None:

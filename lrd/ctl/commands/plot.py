@@ -10,11 +10,11 @@ from lrd._errors import Refused
 from lrd._pictures import picture_format
 from lrd._text import plain
 from lrd.ctl.commands.curve import fetch
-from lrd.ctl.commands.options import runs_option
+from lrd.ctl.commands.options import runs_to_look_at
 
 
 @click.command()
-@runs_option
+@runs_to_look_at
 @click.option(
     "--output",
     required=True,

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from lrd import protocol
 from lrd._errors import LrdError, Refused, Unreachable, suggest
 from lrd._net.process import raise_open_file_limit
+from lrd._records.pages import is_pattern
 from lrd._text import plain, quoted
 from lrd.control import Control
 from lrd.ctl.commands.options import as_reply, print_json
@@ -20,10 +21,6 @@ from lrd.protocol import Reply
 Send = Callable[[Control], Reply]
 _EXIT_STATUS = {"refused": 1, "failed": 1, "pending": 3, "outranked": 3, "unknown": 4}
 _WORST_FIRST = 4, 1, 3, 0
-
-
-def is_pattern(name: str) -> bool:
-    return any(sign in name for sign in "*?[")  # no run's name holds one of these
 
 
 def names_meant(control: Control, given: Sequence[str], *, looking: bool = False) -> list[str]:
@@ -35,19 +32,27 @@ def names_meant(control: Control, given: Sequence[str], *, looking: bool = False
     if "" in given and len(given) > 1:
         raise Refused("one --run is empty", "Is a shell variable unset?")
     patterns = [name for name in given if is_pattern(name)]
-    runs = control.runs() if patterns else []
+    runs = control.runs(match=patterns) if patterns else []
     known = sorted(r.run for r in runs if looking or protocol.is_current(r.state, r.silent_seconds))
     names = []
     for name in filter(None, given):
         found = [run for run in known if fnmatchcase(run, name)] if name in patterns else [name]
         if not found:
-            remedy = suggest(name, known[:20]) if known else "lrctl runs lists the runs."
+            latest = [run.run for run in control.runs(last=20) if looking or run.state == "running"]
+            remedy = suggest(name, latest) if latest else "lrctl runs lists the runs."
             raise Refused(f"no {'' if looking else 'running '}run matches {quoted(name)}", remedy)
         names += found
     return list(dict.fromkeys(names))
 
 
-def send_to_each(given: Sequence[str], send: Send, as_json: bool, *, no_wait: bool = False) -> NoReturn:
+def looked_at(control: Control, given: Sequence[str]) -> Sequence[str | None]:
+    """The same for a command that only looks, with None for the default run."""
+    return names_meant(control, given, looking=True) or [None]
+
+
+def send_to_each(
+    given: Sequence[str], send: Send, as_json: bool, *, no_wait: bool = False, looking: bool = False
+) -> NoReturn:
     """Call `send` for each run that `given` means, print each reply as it comes, and exit by the worst.
 
     `send` gets a `Control` whose default run is that run. With several runs, each call has its own thread.
@@ -55,7 +60,7 @@ def send_to_each(given: Sequence[str], send: Send, as_json: bool, *, no_wait: bo
     statuses = set()
     try:
         with Control() as control:
-            names = names_meant(control, given)
+            names = names_meant(control, given, looking=looking)
             several = len(names) > 1 or any(map(is_pattern, given))
             for reply in _at_once(control, names, send) if several else [_alone(control, names, send)]:
                 _show(reply, as_json)

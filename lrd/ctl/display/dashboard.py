@@ -9,7 +9,7 @@ from rich.text import Text
 from lrd._errors import Unreachable
 from lrd._text import rate_text
 from lrd.ctl.display import panels, render, vitals
-from lrd.ctl.display.feed import News, OneRun, View
+from lrd.ctl.display.feed import MOST_RUNS, News, OneRun, View
 from lrd.protocol import RunSummary
 
 _Lines = list[list[Segment]]
@@ -67,7 +67,8 @@ def _runs(console: Console, runs: list[RunSummary], width: int, height: int) -> 
         table = render.runs_table(runs[:shown], width)
         lines = (_wrapped if width >= _WHOLE_TABLE else _cropped)(console, table, width)
         if shown < len(runs):
-            lines += _cropped(console, Text(f"and {len(runs) - shown:,} more: lrctl runs"), width)
+            more = "at least " * (len(runs) >= MOST_RUNS) + f"{len(runs) - shown:,}"
+            lines += _cropped(console, Text(f"and {more} more: lrctl runs"), width)
         if len(lines) <= height or shown == 1:
             return lines
         shown = max(1, min(shown - 1, shown * height // len(lines)))  # a long name takes several lines

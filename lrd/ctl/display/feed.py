@@ -1,12 +1,13 @@
 """What `lrctl watch` asks the daemon."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from lrd.control import Control, curve_of
 from lrd.protocol import Curve, RunSummary, Status
 
+MOST_RUNS = 200  # more than a screen holds
 _REFRESH_SECONDS = 1.0
 
 
@@ -27,15 +28,16 @@ class News(NamedTuple):
 class Feed:
     """Keeps `news` fresh. One thread runs `keep_looking`, and the drawing thread only reads `news`."""
 
-    def __init__(self, control: Control, run: str | None, every: bool) -> None:
+    def __init__(self, control: Control, run: str | None, every: bool, match: Sequence[str] = ()) -> None:
         self.news = News()
         self._control, self._named, self._every = control, run, every
+        self._match = match
         self._shown: str | None = None
 
     def look(self) -> View:
         name = self._named
         if name is None:
-            runs = self._control.runs()
+            runs = self._control.runs(match=self._match, last=MOST_RUNS)
             running = [summary.run for summary in runs if summary.state == "running"]
             if self._every or len(running) > 1 or not runs:
                 self._shown = None

@@ -116,6 +116,7 @@ class Unsaved:
     events: list[Event] = field(default_factory=list)
     changes: dict[str, Change] = field(default_factory=dict)
     replies: dict[str, Reply] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # of what each request asked for
     points: list[Point] = field(default_factory=list)
     points_from: int | None = None  # stored points from this step on were rolled back
 

@@ -76,25 +76,36 @@ def _vitals(record: Record, now: float) -> dict[str, Any]:
     }
 
 
-def marks(timeline: Sequence[Change]) -> list[Mark]:
-    """The labels on a chart: one for each update at which an override began or ended, or a cut came."""
-    found, known, running = [], dict[str, Override](), set[str]()
-    for change in timeline:
-        known.update((override.id, override) for override in change.put)
-        started = [known[key] for key in change.started if key in known]
-        ended = [known[drop.id] for drop in change.drop if drop.id in running]
-        running = (running | {o.id for o in (change.put if change.summary else started)}) - {
-            o.id for o in ended
-        }
+class Marker:
+    """The labels on a chart: one for each update at which an override began or ended, or a cut came.
+
+    It is shown one run's changes in order, a page at a time.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[str, Override] = {}
+        self._begun: set[str] = set()
+
+    def marks(self, changes: Sequence[Change]) -> list[Mark]:
+        return list(filter(None, map(self._mark, changes)))
+
+    def _mark(self, change: Change) -> Mark | None:
+        self._held.update((override.id, override) for override in change.put)
+        started = [self._held[key] for key in change.started if key in self._held]
+        ended = [self._held[drop.id] for drop in change.drop if drop.id in self._begun]
+        self._begun.update(o.id for o in (change.put if change.summary else started))
+        for override in ended:
+            self._begun.discard(override.id)
+            self._held.pop(override.id, None)
         texts = [o.text + " (outranked)" * bool(change.started[o.id]) for o in started]
         texts = texts or [f"end of {o.text}" for o in ended]
         if change.cut is not None:
             texts.append("plateau cut")
-        if texts:
-            reason = next((o.reason for o in started if o.reason), None)
-            rates = max(change.lrs, default=None), max(change.previous_lrs, default=None)
-            found.append(Mark(change.step, ", ".join(texts[:3]) + ", ..." * (len(texts) > 3), reason, *rates))
-    return found
+        if not texts:
+            return None
+        reason = next((o.reason for o in started if o.reason), None)
+        rates = max(change.lrs, default=None), max(change.previous_lrs, default=None)
+        return Mark(change.step, ", ".join(texts[:3]) + ", ..." * (len(texts) > 3), reason, *rates)
 
 
 def _groups(facts: protocol.Facts) -> list[protocol.GroupStatus]:

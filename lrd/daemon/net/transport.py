@@ -89,14 +89,14 @@ class Transport:
             except zmq.Again:
                 return
 
-    def send(self, peer: Peer, body: bytes) -> bool | None:
+    def send(self, peer: Peer, body: bytes | memoryview) -> bool | None:
         """True if queued, False if the peer's queue is full, None if it is gone. Never blocks."""
         target = self._remote if peer.remote else self._local
         assert target is not None
         if peer.gate_pass and self._gate and not self._gate.honours(peer.gate_pass):
             return None
         try:
-            target.send_multipart([*peer.envelope, body], zmq.DONTWAIT)
+            target.send_multipart([*peer.envelope, body], zmq.DONTWAIT, copy=len(body) < 2**20)
         except zmq.Again:
             return False
         except zmq.ZMQError:

@@ -1,6 +1,5 @@
 """The steps that every command takes: find the run, let `core` decide, commit, and wait for the update."""
 
-import os
 import time
 
 import structlog
@@ -11,6 +10,7 @@ from lrd._errors import Refused
 from lrd._text import non_negative
 from lrd.daemon.core import commands, tickets
 from lrd.daemon.core.run import Run
+from lrd.daemon.operators.repeats import Repeats, marked_as_repeat
 from lrd.daemon.operators.waits import FRESH_REPORT_SECONDS, Task, Until
 from lrd.daemon.registry import Registry
 from lrd.daemon.signals.files import SignalFiles
@@ -27,16 +27,17 @@ class Commands:
         self._registry = registry
         self._trainers = trainers
         self._files = files
+        self._repeats = Repeats(registry)
 
     def answer(self, command: AnyCommand) -> Task:
-        request = command.id or os.urandom(12).hex()
         if command.timeout is not None:
             non_negative(command.timeout, "the time-out")
         # A trainer's routine report is up to a second old. Where that may matter, the first pass only asks
         # for a fresh one, and the second decides. A copy of the request may be carried out in between.
         fresh = False
-        while (run := self._carried_out_before(command)) is None:
+        while (earlier := self._repeats.carried_out_before(command)) is None:
             run = self._select(command)
+            request = self._repeats.key(command, run)
             match self._decide(run, command, request, fresh=fresh):
                 case None:
                     yield Until(self._trainers.poll(run), FRESH_REPORT_SECONDS)
@@ -44,20 +45,26 @@ class Commands:
                 case Reply() as reply:
                     return reply
                 case stored:
+                    self._repeats.remember(command, run, request)
                     self._commit(run, stored)
                     break
+        else:
+            run, request = earlier
         yield self._until_used(run, command, request)
-        return self._outcome(run, request)
-
-    def _carried_out_before(self, command: AnyCommand) -> Run | None:
-        earlier = self._registry.earlier_answer(command.id) if command.id and not command.dry_run else None
-        return earlier[0] if earlier else None
+        reply = self._outcome(run, request)
+        return marked_as_repeat(reply, command) if earlier and not command.resent else reply
 
     def _select(self, command: AnyCommand) -> Run:
-        now = time.time()
-        if command.deadline is not None and now > command.deadline:
-            log.warning("request_late", seconds=round(now - command.deadline, 3))
-            raise Refused("the request arrived after its deadline", "Send it again if it still holds.")
+        if command.steady_deadline is not None:
+            late = time.monotonic() - command.steady_deadline
+        else:
+            late = 0.0 if command.deadline is None else time.time() - command.deadline
+        if late > 0:
+            log.warning("request_late", seconds=round(late, 3))
+            cause = "the request arrived after its deadline"
+            if command.steady_deadline is None:
+                cause += f", by {late:,.0f} s, or the daemon's clock was set forward"
+            raise Refused(cause, "Send it again if it still holds.")
         return self._trainers.select(command.run)
 
     def _decide(

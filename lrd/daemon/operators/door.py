@@ -36,10 +36,11 @@ class Operators:
         """`key` names a remote client's key. Raises `Refused`, or calls `answer` once, now or in `settle`."""
         if request.id is not None and not 0 < len(request.id) <= 200:
             raise Refused("a request id has 1 to 200 characters", "Use a UUID.")
+        if isinstance(request, protocol.Command | protocol.Note):
+            author = plain(request.author[:100]) if request.author else None
+            request.author = f"{author or 'somebody'} (key {key})" if key else author
         match request:
             case protocol.Command():
-                author = plain(request.author[:100]) if request.author else None
-                request.author = f"{author or 'somebody'} (key {key})" if key else author
                 task = self._commands.answer(request)
             case protocol.Question():
                 task = self._questions.answer(request)

@@ -8,11 +8,11 @@ import structlog
 
 from lrd import protocol
 from lrd._errors import Refused
-from lrd._records.export import export
 from lrd._text import quoted
 from lrd.daemon.core import health, views
 from lrd.daemon.core.run import Run
-from lrd.daemon.operators.waits import FRESH_REPORT_SECONDS, Task, Until
+from lrd.daemon.operators.lists import Lists
+from lrd.daemon.operators.waits import FRESH_REPORT_SECONDS, PAUSE, Task, Until
 from lrd.daemon.registry import Registry
 from lrd.daemon.signals.files import SignalFiles
 from lrd.daemon.trainers import Trainers
@@ -34,15 +34,15 @@ class Questions:
         self._trainers = trainers
         self._files = files
         self._describe = describe
+        self._lists = Lists(registry)
 
     def answer(self, question: protocol.AnyQuestion) -> Task:
-        registry, journal = self._registry, self._registry.journal
+        journal = self._registry.journal
         match question:
             case protocol.Ping():
                 return self._describe()
             case protocol.GetRuns():
-                now = time.time()
-                return [views.summary(record, overrides, now) for record, overrides in registry.listing()]
+                return (yield from self._lists.runs(question))
             case protocol.GetPath():
                 return self._path(question.run)
             case protocol.GetStatus():
@@ -55,26 +55,30 @@ class Questions:
                 )
                 return views.status(run, [problem for problem in problems if problem], time.time())
             case protocol.GetHistory():
-                run = yield from self._up_to_date(question.run)
-                return registry.history(run.name)
+                run = yield from self._up_to_date(question.run, ask=question.fresh)
+                return (yield from self._lists.history(run.name, question))
             case protocol.GetCurve():
                 run = yield from self._up_to_date(question.run)
                 events = health.surviving(journal.latest_events(run, health.LANDMARKS))
-                marks = views.marks(journal.timeline(run))
-                return protocol.Curve(run.name, journal.points(run), marks, events=events)
+                curve = protocol.Curve(run.name, journal.points(run), [], events=events)
+                return (yield from self._lists.curve(run, curve))
             case protocol.GetExport():
                 run = yield from self._up_to_date(question.run)
                 run = run if question.lineage is None else self._earlier_lineage(run.name, question.lineage)
-                return export(run.name, run.record.lineage, run.record.facts.step, journal.timeline(run))
+                return (yield from self._lists.export(run))
             case protocol.Forget():
                 return self._forget(question.run)
+            case protocol.Note():
+                return self._note((yield from self._up_to_date(question.run)), question)
             case _:
                 assert_never(question)
 
-    def _up_to_date(self, name: str | None) -> Generator[Until, None, Run]:
+    def _up_to_date(self, name: str | None, *, ask: bool = True) -> Generator[Until, None, Run]:
         """The run, once its trainer has sent a fresh report."""
         run = self._trainers.select(name, looking=True)
-        yield Until(self._trainers.poll(run), FRESH_REPORT_SECONDS)
+        if ask:
+            yield Until(self._trainers.poll(run), FRESH_REPORT_SECONDS)
+        yield PAUSE  # many questions may be ready at once, and a command should not wait for them all
         return run
 
     def _path(self, name: str | None) -> protocol.SignalPath:
@@ -90,6 +94,21 @@ class Questions:
         if len(found) == 1 and (run := self._registry.by_lineage(found[0])):
             return run
         raise Refused(f"{name} has no one lineage {quoted(prefix)}", f"It has: {', '.join(lineages[:20])}.")
+
+    def _note(self, run: Run, note: protocol.Note) -> protocol.Reply:
+        if not note.text.strip() or len(note.text) > protocol.MAX_REASON:
+            size = f"has {len(note.text):,} characters" if note.text.strip() else "is empty"
+            raise Refused(f"the note {size}", "Write 1 to 1,000 characters.")
+        if self._registry.by_lineage(run.record.lineage) is not run:
+            raise Refused(f"{run.name} was forgotten")
+        step = run.record.facts.step
+        run.note(time.time(), "note", step=step, author=note.author, text=note.text)
+        self._trainers.changed(run)
+        saved = self._registry.save()
+        notes = () if saved else (f"not saved yet: {self._registry.journal.write_problem}",)
+        return protocol.Reply(
+            "done", run.name, step=step, message=f"noted at step {step:,}", notes=notes, saved=saved
+        )
 
     def _forget(self, name: str | None) -> protocol.Forgotten:
         if name is None:

@@ -6,6 +6,7 @@ returns its answer. Other requests and reports are handled at each `yield`, so t
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -31,6 +32,9 @@ class Until(NamedTuple):
     seconds: float
 
 
+# In long work: go on at a later turn of the main loop, which takes one such piece of work a turn.
+PAUSE = Until(lambda: True, 0.0)
+
 Task: TypeAlias = Generator[Until, None, object]
 Answer: TypeAlias = Callable[[object], None]
 
@@ -48,9 +52,12 @@ class Waits:
 
     def __init__(self) -> None:
         self._waiting: list[_Waiting] = []
+        self._paused = deque[tuple[Task, Answer]]()
 
     @property
     def next_deadline(self) -> float:
+        if self._paused:
+            return 0.0
         return min(waiting.deadline for waiting in self._waiting) if self._waiting else math.inf
 
     def advance(self, task: Task, answer: Answer) -> None:
@@ -59,6 +66,9 @@ class Waits:
             until = next(task)
         except StopIteration as end:
             answer(end.value)
+            return
+        if until is PAUSE:
+            self._paused.append((task, answer))
         else:
             seconds = 0.0 if len(self._waiting) >= _MAX_WAITING else min(until.seconds, _LONGEST_WAIT_SECONDS)
             self._waiting.append(_Waiting(task, answer, until.ready, time.monotonic() + seconds))
@@ -70,11 +80,18 @@ class Waits:
             done = set(map(id, due))
             self._waiting = [waiting for waiting in self._waiting if id(waiting) not in done]
             for waiting in due:
-                try:
-                    self.advance(waiting.task, waiting.answer)
-                except Exception as error:
-                    waiting.answer(failure(error))
+                self._go_on(waiting.task, waiting.answer)
             clock = time.monotonic()
+        while self._paused:
+            self._go_on(*self._paused.popleft())
+            if not everything:
+                break
+
+    def _go_on(self, task: Task, answer: Answer) -> None:
+        try:
+            self.advance(task, answer)
+        except Exception as error:
+            answer(failure(error))
 
 
 def failure(error: Exception) -> Reply:

@@ -1,9 +1,9 @@
 """The SQLite journal. What cannot be written stays in the run's `unsaved`, and reads include it."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import structlog
@@ -16,6 +16,7 @@ from lrd.protocol import Change, Event, Point, Reply, encode
 log = structlog.get_logger()
 
 _T = TypeVar("_T")
+PAGE = 200  # rows that are read at a stretch: about a millisecond's worth
 _MAX_POINTS = 2048
 _RECENT_POINTS = 256  # never thinned, so that `lrctl watch` stays sharp
 # A fork's export still needs the changes that it inherited from a forgotten run.
@@ -27,6 +28,19 @@ _DELETE_UNREACHABLE_CHANGES = """
     DELETE FROM changes WHERE lineage NOT IN (SELECT lineage FROM runs)
         AND id NOT IN (SELECT id FROM needed WHERE id IS NOT NULL)
 """
+
+
+class Listed(NamedTuple):
+    """What it takes to pick and order runs, without reading their records."""
+
+    name: str
+    lineage: str
+    state: str
+    heard: float
+
+    @classmethod
+    def of(cls, record: Record) -> "Listed":
+        return cls(record.name, record.lineage, record.state, record.heard)
 
 
 class Journal:
@@ -44,8 +58,12 @@ class Journal:
         self._database.close()
 
     def check_file(self) -> None:
-        """Start over if the file was deleted, or could not be made before."""
-        if self.path is None or (self._inode is not None and self._inode == _inode(self.path)):
+        """Start over if the file was deleted or emptied, or could not be made before."""
+        if self.path is None:
+            return
+        if self._inode is not None and self._inode == _inode(self.path):
+            if schema.is_emptied(self.path):
+                self._failed(schema.Damaged(schema.EMPTIED))
             return
         if self._inode is not None:
             self.loss = "the journal was deleted; running runs were written anew"
@@ -88,12 +106,29 @@ class Journal:
         records = self._read(Record, "runs WHERE lineage = ?", lineage)
         return Run(records[0], {entry.override.id: entry for entry in entries}) if records else None
 
-    def records(self) -> list[tuple[Record, int]]:
-        """Each name's newest run, with its number of live overrides."""
-        rows = self._query("SELECT lineage, count(*) FROM overrides WHERE ended IS NULL GROUP BY lineage")
-        counts = dict(rows)
-        records = self._read(Record, "(SELECT body, max(registered) FROM runs GROUP BY name)")
-        return [(record, counts.get(record.lineage, 0)) for record in records]
+    def newest_lineage(self, name: str) -> str | None:
+        rows = self._query("SELECT lineage FROM runs WHERE name = ? ORDER BY registered DESC LIMIT 1", name)
+        return rows[0][0] if rows else None
+
+    def latest_names(self, count: int) -> list[str]:
+        rows = self._query("SELECT name FROM runs GROUP BY name ORDER BY max(rowid) DESC LIMIT ?", count)
+        return [name for (name,) in rows]
+
+    def listing(self) -> Iterator[list[Listed]]:
+        """Each name's newest run, a page at a time."""
+        newest = "SELECT name, lineage, state, heard, max(registered) FROM runs WHERE name > ? GROUP BY name"
+        after = ""
+        while rows := self._query(f"{newest} ORDER BY name LIMIT {PAGE}", after):
+            after = rows[-1][0]
+            yield [Listed(*row[:4]) for row in rows]
+
+    def records(self, lineages: list[str]) -> dict[str, tuple[Record, int]]:
+        """The records of a page of lineages, each with its number of live overrides."""
+        among = f"lineage IN ({', '.join('?' * len(lineages))})"
+        live = f"SELECT lineage, count(*) FROM overrides WHERE {among} AND ended IS NULL GROUP BY lineage"
+        counts = dict(self._query(live, *lineages))
+        records = self._read(Record, f"runs WHERE {among}", *lineages)
+        return {record.lineage: (record, counts.get(record.lineage, 0)) for record in records}
 
     def ended(self, run: Run, ids: Iterable[str], *, expired: bool = False) -> dict[str, Entry]:
         """The ended entries among `ids`, and on request all whose window ran out."""
@@ -119,6 +154,20 @@ class Journal:
             return next(((lineage, reply) for reply in self._decode(Reply, [body])), None)
         return None
 
+    def digest(self, request: str) -> str | None:
+        """What that request asked for. Release 0.1.0 did not store it."""
+        return next(iter(self._read(str, "replies WHERE request = ?", request.encode())), None)
+
+    def history_backwards(self, name: str, unsaved: list[Event]) -> Iterator[list[Event]]:
+        """Pages of events, newest first. What is saved between two pages is not seen a second time."""
+        earlier = "SELECT number, body FROM events WHERE name = ? AND number < ? ORDER BY number DESC"
+        rows = self._query(f"{earlier} LIMIT {PAGE}", name, 2**62)
+        for end in range(len(unsaved), 0, -PAGE):
+            yield unsaved[max(0, end - PAGE) : end][::-1]
+        while rows:
+            yield self._decode(Event, [body for _, body in rows])
+            rows = self._query(f"{earlier} LIMIT {PAGE}", name, rows[-1][0])
+
     def history(self, name: str) -> list[Event]:
         return self._read(Event, "events WHERE name = ? ORDER BY number", name)
 
@@ -132,14 +181,26 @@ class Journal:
 
     def timeline(self, run: Run) -> list[Change]:
         """The changes that the run's present weights have seen, oldest first."""
-        changes: dict[str, Change] = {}
+        return [change for page in self.timeline_pages(run) for change in page]
+
+    def timeline_pages(self, run: Run) -> Iterator[list[Change]]:
+        """The same in pages. Each change names its parent, so empty pages come while it finds the first."""
+        # Pages wait as JSON: the garbage collector would stop the daemon to look through so many objects.
+        pages, page, seen = list[bytes](), list[Change](), set[str]()
         key = run.record.head
-        while key is not None and key not in changes:
+        while key is not None and key not in seen:
             unsaved = run.unsaved.changes.get(key)
             if not (found := [unsaved] if unsaved else self._read(Change, "changes WHERE id = ?", key)):
                 break
-            changes[key], key = found[0], found[0].parent
-        return list(reversed(changes.values()))
+            seen.add(key)
+            page, key = [*found, *page], found[0].parent
+            if len(page) == PAGE // 2:
+                pages.append(encode(page))
+                page = []
+                yield []
+        yield page
+        while pages:
+            yield msgspec.json.decode(pages.pop(), type=list[Change])
 
     def points(self, run: Run) -> list[Point]:
         batches = self._read(list[Point], "points WHERE lineage = ? ORDER BY rowid", run.record.lineage)
@@ -184,7 +245,7 @@ class Journal:
 
     def _set_aside(self, error: Exception) -> None:
         assert self.path is not None
-        self.loss = f"the journal was damaged; it is kept as {schema.set_aside(self.path, error)}"
+        self.loss = f"the journal was damaged ({error}); it is kept as {schema.set_aside(self.path, error)}"
 
     def _failed(self, error: Exception) -> None:
         if self.path is None or not schema.is_damage(error):
@@ -223,6 +284,12 @@ class Journal:
             (
                 "replies VALUES (?, ?, ?)",
                 [(k, lineage, encode(reply)) for k, reply in unsaved.replies.items()],
+            ),
+            # A digest shares its reply's table, so that the release can still open the journal. Its key is
+            # the request as bytes, which SQLite never takes for the same text.
+            (
+                "replies VALUES (?, ?, ?)",
+                [(k.encode(), lineage, encode(digest)) for k, digest in unsaved.digests.items()],
             ),
         ):
             if rows:

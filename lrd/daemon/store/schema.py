@@ -28,6 +28,7 @@ MIGRATIONS = [
     CREATE INDEX points_by_lineage ON points (lineage, count);
     """,
 ]
+EMPTIED = "it was emptied to 0 bytes"
 
 
 class Damaged(Exception):
@@ -39,10 +40,19 @@ def is_damage(error: Exception) -> bool:
     return isinstance(error, Damaged) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
+def is_emptied(path: Path) -> bool:
+    try:
+        return path.stat().st_size == 0
+    except OSError:
+        return False
+
+
 def connect(path: Path | None) -> sqlite3.Connection:
     """An up-to-date journal, in memory if there is no `path`."""
     if path is not None:
         _refuse_newer(_version_in_header(path), path)
+        if is_emptied(path):  # SQLite would take it for a new database
+            raise Damaged(EMPTIED)
     database = sqlite3.connect(path or ":memory:", isolation_level=None, timeout=1)
     try:
         # Exclusive locking lets WAL do without shared memory, which network homes lack.
@@ -62,6 +72,8 @@ def connect(path: Path | None) -> sqlite3.Connection:
             database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     except BaseException:
         database.close()
+        if path is not None and is_emptied(path):  # just made on a full disk; it must not count as a loss
+            path.unlink()
         raise
     return database
 

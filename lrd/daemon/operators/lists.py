@@ -1,0 +1,109 @@
+"""The answers that grow with months of use: all runs, a history, a curve's marks and an export.
+
+Each is read and encoded a page at a time. At every `PAUSE` between two pages, the main loop serves others.
+"""
+
+import time
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from msgspec import Raw
+from msgspec.structs import asdict
+
+from lrd import protocol
+from lrd._records.export import export
+from lrd._records.pages import Sieve, is_pattern, wants_run
+from lrd.daemon.core import views
+from lrd.daemon.core.run import Run
+from lrd.daemon.operators.waits import PAUSE, Until
+from lrd.daemon.registry import Registry
+from lrd.daemon.store.journal import PAGE, Listed
+
+_T = TypeVar("_T")
+Paged: TypeAlias = Generator[Until, None, Raw]
+_CURVES_KEPT = 16
+
+
+class Lists:
+    """Builds the long answers, as JSON, on the main thread."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._marks: dict[str | None, Raw] = {}  # by a run's last change, since `watch` asks every second
+
+    def runs(self, question: protocol.GetRuns) -> Paged:
+        """Each name's newest run: running ones first, then the latest heard."""
+        found, now = dict[str, Listed](), time.time()
+        for page in self._listing(question.match):
+            found.update((row.name, row) for row in page if wants_run(question, row.name, now - row.heard))
+            yield PAUSE
+        order = sorted(found.values(), key=lambda r: (0, r.name) if r.state == "running" else (1, -r.heard))
+        pages = []
+        for rows in _pages(order[: question.last]):
+            yield PAUSE
+            lineages = [row.lineage for row in rows]
+            records = self._registry.journal.records(
+                [key for key in lineages if key not in self._registry.runs]
+            )
+            in_memory = filter(None, map(self._registry.runs.get, lineages))
+            records |= {run.record.lineage: (run.record, len(run.live)) for run in in_memory}
+            now = time.time()
+            pages.append(protocol.encode([views.summary(*records[k], now) for k in lineages if k in records]))
+        return (yield from _joined(pages))
+
+    def history(self, name: str, question: protocol.GetHistory) -> Paged:
+        sieve, pages = Sieve(question, time.time()), []
+        for events in self._registry.history_backwards(name):
+            pages.append(protocol.encode(sieve.sift(events)[::-1]))
+            if sieve.full:
+                break
+            yield PAUSE
+        return (yield from _joined(pages[::-1]))
+
+    def curve(self, run: Run, curve: protocol.Curve) -> Generator[Until, None, dict[str, Any]]:
+        """`curve`, with the marks of the run's changes."""
+        if (marks := self._marks.pop(head := run.record.head, None)) is None:
+            marker, pages = views.Marker(), []
+            for changes in self._registry.journal.timeline_pages(run):
+                pages.append(protocol.encode(marker.marks(changes)))
+                yield PAUSE
+            marks = yield from _joined(pages)
+        self._marks = dict(list(self._marks.items())[1 - _CURVES_KEPT :]) | {head: marks}
+        return asdict(curve) | {"marks": marks}
+
+    def export(self, run: Run) -> Generator[Until, None, dict[str, Any]]:
+        about, first, pages = (run.name, run.record.lineage, run.record.facts.step), None, []
+        for changes in self._registry.journal.timeline_pages(run):
+            if changes:
+                part = export(*about, changes)
+                first = first or part
+                pages.append(protocol.encode(part.changes))
+            yield PAUSE
+        return asdict(first or export(*about, [])) | {"changes": (yield from _joined(pages))}
+
+    def _listing(self, match: Sequence[str]) -> Iterator[list[Listed]]:
+        """A later row for a name replaces an earlier one, as what is in memory may not be saved yet."""
+        registry = self._registry
+        if match and not any(map(is_pattern, match)):
+            for name in match:
+                yield [Listed.of(run.record) for run in [registry.by_name(name)] if run]
+        else:
+            yield from registry.journal.listing()
+            for runs in _pages(registry.named):
+                yield [Listed.of(run.record) for run in runs]
+
+
+def _pages(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    return (items[start : start + PAGE] for start in range(0, len(items), PAGE))
+
+
+def _joined(arrays: list[bytes]) -> Paged:
+    """One JSON array from several."""
+    whole = bytearray(b"[")
+    for number, array in enumerate(array for array in arrays if array != b"[]"):
+        if number:
+            whole += b","
+            yield PAUSE
+        whole += memoryview(array)[1:-1]
+    whole += b"]"
+    return Raw(whole)

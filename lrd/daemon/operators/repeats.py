@@ -1,0 +1,75 @@
+"""Telling a request that is sent again from a new one that only has the same id.
+
+A script that says `request_id="cut-1"` says so each time it is run. So an id counts within one lineage, and
+for one command.
+"""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from lrd import protocol
+from lrd._errors import Refused
+from lrd._text import quoted
+from lrd.daemon.core.run import Run
+from lrd.daemon.registry import Registry
+from lrd.protocol import AnyCommand, Reply
+
+
+class Repeats:
+    """Looks up and stores what each request id was used for, on the main thread."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def carried_out_before(self, command: AnyCommand) -> tuple[Run, str] | None:
+        """The run and the key of its reply. Raises `Refused` if the id was used for another command."""
+        if not command.id or command.dry_run:
+            return None
+        first, meant = self._registry.earlier_answer(command.id), None
+        with suppress(Refused):
+            meant = self._registry.select(command.run, time.time())
+        if meant and self._registry.earlier_answer(key := _second_key(command.id, meant)):
+            run = meant
+        elif first and (first[0] is meant or command.resent or (meant is None and command.run is None)):
+            run, key = first[0], command.id
+        else:
+            return None
+        if self._registry.digest(run, key) not in (None, _digest(command)):
+            raise Refused(
+                f"the request id {quoted(command.id)} was already used for another command to {run.name}",
+                "Give each command an id of its own, or none.",
+            )
+        return run, key
+
+    def key(self, command: AnyCommand, run: Run) -> str:
+        """Under what the reply to a new request is stored."""
+        if not command.id:
+            return os.urandom(12).hex()
+        return _second_key(command.id, run) if self._registry.earlier_answer(command.id) else command.id
+
+    def remember(self, command: AnyCommand, run: Run, key: str) -> None:
+        run.unsaved.digests[key] = _digest(command)
+
+
+def marked_as_repeat(reply: Reply, command: AnyCommand) -> Reply:
+    note = (
+        f"the request id {quoted(command.id)} was sent to this run before, and counts once. This is its "
+        "outcome then; nothing more changed now"
+    )
+    return replace(reply, notes=(*reply.notes, note))
+
+
+def _second_key(request_id: str, run: Run) -> str:
+    """For an id that another lineage used first."""
+    return f"{request_id} in {run.record.lineage}"
+
+
+def _digest(command: AnyCommand) -> str:
+    """Of what it asks for, whoever sends it and however long they wait."""
+    unset = dict.fromkeys(("id", "run", "deadline", "steady_deadline", "timeout", "author", "reason"))
+    essence = replace(command, wait=True, resent=False, **unset)
+    return hashlib.blake2b(protocol.encode(essence), digest_size=8).hexdigest()
