@@ -31,7 +31,9 @@ def recording_cost(hooked, hook, warmup):
     """As `added_cost`, for a whole update: the step, and `record` with two tensors."""
     bare, scheduler = Idle(), sequential(scheduled := Idle(), warmup)
     scheduled.step()
-    values = cycle([(2 + torch.rand(()) / 10, 1 + torch.rand(()) / 10) for _ in range(997)])
+    values = cycle(
+        [(2 + torch.rand(()) / 10, 1 + torch.rand(()) / 10) for _ in range(3)]
+    )  # in the cache, as a new loss is
 
     def update():
         loss, norm = next(values)
