@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import inf, prod
+from math import inf, isclose, prod
 
 from msgspec.structs import replace
 
@@ -37,8 +37,19 @@ class Baseline:
         return [rate * ratio for ratio in self.ratios]
 
     def present_ratios(self, beneath: Sequence[float]) -> Rates:
-        """Each group's share of the rate now. A chain fixes them; without one, the script may change them."""
-        return self.ratios if self.chained else stack.ratios_of(beneath, self.ratios)
+        """Each group's share of the rate now. The script may have changed them, and so may a `Torch` link."""
+        if not self.chained:
+            return stack.ratios_of(beneath, self.ratios)
+        if len(beneath) != len(self.ratios):
+            return self.ratios
+        present = stack.with_fastest(max(self.ratios), beneath, self.ratios)
+        return self.ratios if all(map(isclose, present, self.ratios)) else present
+
+    def chain_rates(self, step: int) -> Rates:
+        """Each group's rate under the chain, with no override."""
+        if self.schedule.keeps_ratios:
+            return self.spread(self.schedule.rate(step))
+        return self.schedule.group_rates(step, self.ratios)
 
     def localised(self, override: Override) -> Override:
         """Aimed at the groups that have its name on this rank, which may be none."""
@@ -61,7 +72,8 @@ class Plan:
     The training thread makes one whenever something changes. It is immutable, so any thread may read it.
 
     `rule` gives the chain's rate beneath the lowest override that shows, and `rates` applies what lies above
-    that. `steers` says whether any override shows, and `moves` whether their effect can vary within the plan.
+    that. `steers` says whether any override shows, and `moves` whether the groups' rates can vary within the
+    plan while `rule`'s stays the same.
     """
 
     def __init__(
@@ -76,7 +88,11 @@ class Plan:
         self.rule, until = baseline.schedule.segment(step, first_beneath)
         edges = [edge for override in held for edge in _edges(override) if edge > step]
         self.until = min([until, *edges])
-        self.moves = any(isinstance(layer, Modifier) or _moves(layer, step) for layer in self._layers)
+        self._first_beneath = first_beneath
+        self._in_ratio = baseline.schedule.keeps_ratios or baseline.ratios == [1.0]
+        self.moves = not self._in_ratio or any(
+            isinstance(layer, Modifier) or _moves(layer, step) for layer in self._layers
+        )
         self._factors: list[float] = []  # the steady scales on top, which one call multiplies in order
         while self._layers and isinstance(top := self._layers[-1], Override) and _is_steady_scale(top, step):
             self._factors.insert(0, top.value)
@@ -96,7 +112,9 @@ class Plan:
 
     def spread(self, step: int, rate: float) -> Rates:
         """Each group's rate beneath the overrides, where `rule` gives `rate` at `step`."""
-        return self.baseline.spread(rate)
+        if self._in_ratio:
+            return [rate * ratio for ratio in self.baseline.ratios]
+        return self.baseline.schedule.group_rates(step, self.baseline.ratios, self._first_beneath)
 
     def factors(self, step: int) -> Rates | None:
         """What each group's rate is multiplied by, if that is all that the overrides do."""
@@ -134,7 +152,7 @@ class Plan:
             elif isinstance(rule, Modifier):
                 yield index, None, rates, (rates := self._above(rule, step, rates))
             elif rule.answers(step):
-                yield index, None, rates, (rates := self.baseline.spread(rule.rate(step)))
+                yield index, None, rates, (rates := rule.group_rates(step, self.baseline.ratios))
 
     def explain(self, step: int, beneath: Rates) -> tuple[LinkStatus, ...]:
         """Each link's rate at `step`, and which one won."""
@@ -153,7 +171,7 @@ class Plan:
 
     def _above(self, layer: Override | Modifier, step: int, rates: Rates) -> Rates:
         if isinstance(layer, Modifier):
-            return stack.with_fastest(layer.rate(max(rates)), rates, self.baseline.ratios)
+            return layer.group_rates(rates)
         baseline = self.baseline
         return stack.apply(
             layer, step, rates, baseline.ratios, self._followed.get(layer.id), baseline.portion

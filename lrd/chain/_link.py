@@ -37,9 +37,15 @@ class Formula:
     timed: bool = False  # whether it reads `Progress.elapsed`
     marks: Sequence[int] = ()  # where it changes course, for `lrctl preview`: steps, or seconds if timed
     reach: int = 0  # for a curve without an end, how many steps show its shape
+    # The part of `rate` that a slower group gets in full, such as torch's `eta_min`. None if there is none.
+    fixed: Callable[[int], float] | None = None
 
     def answers(self, step: int) -> bool:
         return step < self.until
+
+    def group_rates(self, step: int, ratios: Sequence[float]) -> list[float]:
+        rate, fixed = self.rate(step), self.fixed(step) if self.fixed else 0.0
+        return [rate if ratio == 1 else max(fixed + (rate - fixed) * ratio, 0.0) for ratio in ratios]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +54,13 @@ class Modifier:
 
     rate: Callable[[float], float]
     note: Callable[[int], str]
+    each_group: bool = False  # whether `rate` is for each group; else the others keep their ratio
+
+    def group_rates(self, beneath: list[float]) -> list[float]:
+        if self.each_group or not (fastest := max(beneath)):
+            return list(map(self.rate, beneath))
+        rate = self.rate(fastest)
+        return [rate * (own / fastest) for own in beneath]
 
 
 class Link(msgspec.Struct, frozen=True, tag_field="kind", omit_defaults=True):

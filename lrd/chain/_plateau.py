@@ -26,7 +26,8 @@ class Plateau(Link, frozen=True, tag="plateau"):
 
     A metric is a gain if it beats the best so far by `threshold`. A cut comes when more than `patience`
     metrics in a row are no gain; one of `eps` or less is skipped. The `cooldown` metrics after a cut count
-    no misses, and metrics recorded before `start` are ignored.
+    no misses, and metrics recorded before `start` are ignored. `floor` says whose rate `min_lr` bounds:
+    the fastest group's, to which the others keep their ratio, or each group's, as in torch.
     """
 
     _always_answers: ClassVar[bool] = False
@@ -40,11 +41,12 @@ class Plateau(Link, frozen=True, tag="plateau"):
     start: Position = 0
     threshold_mode: Literal["rel", "abs"] = "rel"
     eps: float = 1e-8
+    floor: Literal["fastest", "each"] = "fastest"
 
     def __post_init__(self) -> None:
         self._check(mode=one_of("min", "max"), threshold_mode=one_of("rel", "abs"))
         self._check(factor=non_negative, threshold=non_negative, min_lr=non_negative, eps=non_negative)
-        self._check(patience=whole, cooldown=whole, start=position)
+        self._check(patience=whole, cooldown=whole, start=position, floor=one_of("fastest", "each"))
         if self.factor >= 1:
             raise Refused(f"factor must be below 1, not {self.factor:g}", "0.5 halves the rate at each cut.")
 
@@ -57,6 +59,7 @@ class Plateau(Link, frozen=True, tag="plateau"):
         return Modifier(
             rate=lambda beneath: self._after_cut(beneath, progress.cut),
             note=lambda step: "no cut yet" if progress.cut == 1 else f"cut to {progress.cut:g} times",
+            each_group=self.floor == "each",
         )
 
     def _after_cut(self, beneath: float, cut: float) -> float:

@@ -23,6 +23,9 @@ class Schedule:
         self.always_answers = any(curve.until == math.inf for curve in curves)
         self.peak = max([curve.peak for curve in curves] + ([] if self.always_answers else [self.lr]))
         self.timed = any(curve.timed for curve in curves)
+        self.keeps_ratios = not any(
+            rule.each_group if isinstance(rule, Modifier) else rule and rule.fixed for rule in self.rules
+        )
 
     def rate(self, step: int) -> float:
         return self.segment(step)[0](step)
@@ -37,6 +40,16 @@ class Schedule:
             if rule is not None and rule.answers(step):
                 return rule.rate, rule.until
         return (lambda step: self.lr), math.inf
+
+    def group_rates(self, step: int, ratios: Sequence[float], top: int = 0) -> list[float]:
+        """Each group's rate by the links from `top` down, where `ratios` are the base rates over `lr`."""
+        for index in range(top, len(self.rules)):
+            rule = self.rules[index]
+            if isinstance(rule, Modifier):
+                return rule.group_rates(self.group_rates(step, ratios, index + 1))
+            if rule is not None and rule.answers(step):
+                return rule.group_rates(step, ratios)
+        return [self.lr * ratio for ratio in ratios]
 
     def answering(self, step: int) -> list[tuple[str, bool]]:
         """Each link's kind, highest first, and whether it gives a rate of its own at `step`."""

@@ -120,26 +120,41 @@ class Torch(Link, frozen=True, tag="torch"):
             return member
 
     def _standard(self) -> Link:
-        return Plateau(**self.kwargs) if self.name == _PLATEAU else self
+        if self.name != _PLATEAU:
+            return self
+        return Plateau(**self.kwargs, floor="each" if self.kwargs.get("min_lr") else "fastest")
 
     def _reads_lr(self) -> bool:
         return "max_lr" not in self.kwargs
+
+    def _names_a_rate(self) -> bool:
+        """Whether an argument is a rate, which torch gives to every group alike."""
+        members = self.kwargs.get("schedulers", ())
+        return bool(self.kwargs.get("eta_min") or "max_lr" in self.kwargs) or any(
+            member._names_a_rate() for member in members
+        )
 
     def _curve(self, lr: float) -> Formula:
         return CLASSES[self.name](lr, **self.kwargs)
 
     def _bind(self, setting: Setting) -> Formula:
         curve = self._curve(setting.lr)
-        size, rate = 1 if self.interval == "step" else setting.units.steps("1ep", "its interval"), curve.rate
+        size = 1 if self.interval == "step" else setting.units.steps("1ep", "its interval")
         cycles_momentum = "max_lr" in self.kwargs and "cycle_momentum" not in self.kwargs
         label = f"{self.name} by {self.interval}" + (", momentum not cycled" if cycles_momentum else "")
         return Formula(
-            rate if size == 1 else lambda step: rate(step // size),
+            _stretched(curve.rate, size),
             curve.peak,
             note=lambda step: curve.note(step // size) or label,
             marks=[mark * size for mark in curve.marks],
             reach=curve.reach * size,
+            # Every class gives a × lr + b, so what is left at lr = 0 is the part that all groups share.
+            fixed=_stretched(self._curve(0.0).rate, size) if self._names_a_rate() else None,
         )
+
+
+def _stretched(rate: Callable[[int], float], size: int) -> Callable[[int], float]:
+    return rate if size == 1 else lambda step: rate(step // size)
 
 
 def _name(value: object, name: str) -> str:

@@ -166,7 +166,7 @@ class Planner:
     def _beneath(self, step: int, *, exact: bool = True) -> list[float]:
         """The rates that this update would have with no override."""
         if (baseline := self._session.baseline).chained:
-            return baseline.spread(baseline.schedule.rate(step))
+            return baseline.chain_rates(step)
         rates: list[float] = []
         for table in self.tables:
             rates += table.floats(list(map(rate_of, table.known)), table.known, exact=exact)

@@ -32,7 +32,9 @@ def dry_run(run: Run, overrides: list[Override], added: Override | None, notes: 
     held = HeldOverrides(baseline, step, placed)
     held.adopt(placed, run.record.revision, step)
     plan = held.advance(step, list(facts.scheduled), facts.peak)
-    beneath = baseline.spread(plan.rule(step)) if baseline.chained else list(facts.scheduled)
+    beneath = list(facts.scheduled)
+    if baseline.chained:
+        beneath = [plan.rule(step) * ratio for ratio in baseline.present_ratios(beneath)]
     rates = plan.rates(step, beneath)
 
     drops = change.drop if (change := held.commit(step, "dry run")) else ()

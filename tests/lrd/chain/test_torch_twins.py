@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -21,6 +22,9 @@ from lrd.chain import (
     Warmup,
 )
 from lrd.chain._plateau import Counters
+from lrd_client import attach
+from support.trainer import Trainer, measured_step, weight
+from support.waiting import until
 
 LR, STEPS = 0.3, 60
 
@@ -57,6 +61,7 @@ def chain_rates(*links):
 LINEAR = of("LinearLR", start_factor=0.1, total_iters=7)
 EXPONENTIAL = of("ExponentialLR", gamma=0.9)
 ONE_CYCLE = of("OneCycleLR", max_lr=1.0, total_steps=40)
+PLATEAU = of("ReduceLROnPlateau", factor=0.5, patience=2, min_lr=0.01)
 BY_NAME = [
     of("StepLR", step_size=7),
     of("MultiStepLR", milestones=[0, 5, 5, 30], gamma=0.5),
@@ -96,6 +101,42 @@ BY_NAME = [
 @pytest.mark.parametrize("twin", BY_NAME, ids=lambda twin: twin["name"])
 def test_a_class_by_name_gives_torchs_rates(twin):
     assert chain_rates(Torch(**twin)) == torch_rates(twin)
+
+
+@pytest.mark.parametrize("optimizers", [1, 3])
+@pytest.mark.parametrize("twin", [*BY_NAME, PLATEAU], ids=lambda twin: twin["name"])
+def test_a_class_by_name_gives_torchs_rates_in_every_group(twin, optimizers):
+    rates = [LR / 10, LR, 0.0]
+    plain = Trainer(rates, partial(build, **twin), attached=False, momentum=0.9)
+    plain.update(STEPS)
+    groups = [{"params": [weight()], "lr": rate} for rate in rates]
+    parts = [torch.optim.SGD(groups[first::optimizers]) for first in range(optimizers)]
+    with attach(parts, Chain([Torch(**twin)])) as hook:
+        for expected in plain.group_rates:
+            used = [rate for part in parts for rate in measured_step(part)]
+            assert used == pytest.approx(expected, rel=1e-9, abs=1e-15)
+            hook.record_metric(1.0)
+
+
+@pytest.mark.parametrize("link", [Plateau(0.5, patience=0, min_lr=0.01), Cosine(9, min_lr=0.01)])
+def test_the_floor_of_lrds_own_links_is_the_fastest_groups(link):
+    run = Trainer([0.1, 0.01], chain=Chain([link]))
+    for _ in range(10):
+        run.update()
+        run.hook.record_metric(1.0)
+    assert run.group_rates[-1] == pytest.approx([0.01, 0.001])
+
+
+def test_overrides_and_the_guard_see_the_rates_that_torch_gives_each_group(daemon):
+    run = Trainer([0.1, 0.001], chain=Chain([Torch("CyclicLR", kwargs={"base_lr": 0.1, "max_lr": 0.1})]))
+    run.update()
+    until(lambda: [status.step for status in daemon.control.runs()] == [1])
+    with pytest.raises(Refused, match="20 times this run's peak"):
+        daemon.control.scale(20, group=1, wait=False)
+    assert daemon.control.scale(0.5, group=1, dry_run=True).lr == pytest.approx(0.05)
+    run.send(daemon.control.scale, 0.5, group=1)
+    run.update()
+    assert run.group_rates == [[0.1, 0.1], [0.1, 0.05]]
 
 
 def test_every_class_of_torch_is_covered():
@@ -143,7 +184,7 @@ def test_plateau_cuts_when_torch_does(seed):
     optimizer = new_optimizer()
     twin = build(optimizer, "ReduceLROnPlateau", kwargs)
     chain = Chain([Torch("ReduceLROnPlateau", kwargs=kwargs)])
-    assert chain == Chain([Plateau(**kwargs)])
+    assert chain == Chain([Plateau(**kwargs, floor="each" if kwargs["min_lr"] else "fastest")])
     schedule, counters = chain._bind(LR), Counters()
     for step in range(STEPS):
         value = math.nan if rng.random() < 0.1 else rng.gauss(0, 1)
