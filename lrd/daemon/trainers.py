@@ -10,6 +10,7 @@ from lrd import protocol
 from lrd._errors import Refused
 from lrd._net.process import is_alive
 from lrd.daemon.core import health, identity, reports
+from lrd.daemon.core.actions import action_reports
 from lrd.daemon.core.run import Gone, Run
 from lrd.daemon.net.transport import Peer
 from lrd.daemon.registry import Registry
@@ -34,6 +35,8 @@ class _Connection:
     told: float = 0.0  # the last message to it
     revision: int = 0  # the last one sent
     saved: str | None = None  # the last change acknowledged
+    agenda: int = 0  # the serial of the last agenda reported
+    agenda_saved: int = 0  # and of the last acknowledged
     warnings: tuple[str, ...] = ()
     polls: int = 0  # the number of the last `Poll` sent
     answers: int = 0  # the number of the last that it answered
@@ -122,10 +125,14 @@ class Trainers:
             if change.parent == run.record.head:
                 confirm(self._registry, run, change, now)
         health.hear(run, report.findings, now)
+        if report.agenda is not None:
+            # The trainer waits for this commit before it calls a function, so that no crash can repeat it.
+            action_reports.hear(run, report.agenda, now)
+            connection.agenda = report.agenda.serial
+            self.changed(run)
+            self._registry.save()
         if report.leaving:
-            self.disconnect(
-                run, report.leaving, "it ended with an error" if report.leaving == "lost" else None
-            )
+            self._bury(run, report.leaving, "it ended with an error" if report.leaving == "lost" else None)
         elif run.unsaved.record:
             self.changed(run)
         elif clock - connection.told > _KEEP_ALIVE_SECONDS:
@@ -154,10 +161,11 @@ class Trainers:
                 ):
                     continue
                 connection.revision, connection.warnings = record.revision, ()
-            if connection.saved != record.head:
-                if run.unsaved.changes or not self._tell(connection, protocol.Saved(record.head)):
+            if (connection.saved, connection.agenda_saved) != (record.head, connection.agenda):
+                saved = protocol.Saved(record.head, connection.agenda)
+                if run.unsaved.changes or not self._tell(connection, saved):
                     continue
-                connection.saved = record.head
+                connection.saved, connection.agenda_saved = saved.head, saved.agenda
             self._behind.discard(run)
 
     def poll(self, run: Run) -> Callable[[], bool]:
@@ -179,7 +187,7 @@ class Trainers:
             return
         alive = record.process and is_alive(record.process)
         if alive is False:
-            self.disconnect(run, "lost", "its process ended")
+            self._bury(run, "lost", "its process ended")
         elif silent > _LOST_SECONDS and connection and self._tell(connection, protocol.Poll(0)):
             reports.leave(run, "lost", time.time(), f"silent for {_LOST_SECONDS:g} s")
             if run.unsaved.record:
@@ -257,6 +265,12 @@ class Trainers:
         self.changed(run)
         self.hear_files()
         return run
+
+    def _bury(self, run: Run, state: Gone, why: str | None) -> None:
+        """Disconnect a trainer that is known to have ended, and not merely silent."""
+        self.disconnect(run, state, why)
+        action_reports.trainer_gone(run, time.time())
+        self._registry.touch(run)
 
     def _hang_up(self, run: Run) -> None:
         if connection := self._connections.pop(run, None):

@@ -4,6 +4,16 @@ Each message is one frame of JSON. Unknown fields are ignored, so a new field ne
 changes a request's meaning also needs a capability. Nothing here does I/O.
 """
 
+from lrd.protocol.actions import (
+    BUILT_IN_ACTIONS,
+    MAX_ACTIONS,
+    Abilities,
+    Action,
+    ActionReport,
+    ActionStatus,
+    Agenda,
+    action_name,
+)
 from lrd.protocol.answers import (
     Curve,
     Event,
@@ -31,6 +41,8 @@ from lrd.protocol.codec import (
 )
 from lrd.protocol.refusals import refusal, refusal_in_drop, refusal_in_reply, refusal_text, refusing_drop
 from lrd.protocol.requests import (
+    Act,
+    AnyAct,
     AnyCommand,
     AnyQuestion,
     AnyRequest,
@@ -38,6 +50,7 @@ from lrd.protocol.requests import (
     Clear,
     Command,
     Cooldown,
+    Do,
     Follow,
     Forget,
     GetCurve,
@@ -47,13 +60,17 @@ from lrd.protocol.requests import (
     GetRuns,
     GetStatus,
     Note,
+    Pause,
     Ping,
     Question,
     Request,
+    Save,
     Scale,
     Set,
+    Stop,
     Timed,
     Undo,
+    Unpause,
 )
 from lrd.protocol.terms import (
     MAX_OVERRIDES,
@@ -90,7 +107,9 @@ from lrd.protocol.trainer import (
 from lrd.protocol.values import Change, Drop, Facts, Finding, LinkStatus, Outline, Override, Point, Process
 
 __all__ = [
+    "BUILT_IN_ACTIONS",
     "CAPABILITIES",
+    "MAX_ACTIONS",
     "MAX_OVERRIDES",
     "MAX_REASON",
     "MAX_REQUEST_BYTES",
@@ -99,6 +118,13 @@ __all__ = [
     "RECENT_SECONDS",
     "RESERVED_FIELDS",
     "VERSION",
+    "Abilities",
+    "Act",
+    "Action",
+    "ActionReport",
+    "ActionStatus",
+    "Agenda",
+    "AnyAct",
     "AnyCommand",
     "AnyFromTrainer",
     "AnyQuestion",
@@ -110,6 +136,7 @@ __all__ = [
     "Command",
     "Cooldown",
     "Curve",
+    "Do",
     "Drop",
     "Event",
     "EventName",
@@ -137,6 +164,7 @@ __all__ = [
     "Outline",
     "Override",
     "OverrideStatus",
+    "Pause",
     "Ping",
     "Point",
     "Poll",
@@ -148,6 +176,7 @@ __all__ = [
     "Report",
     "Request",
     "RunSummary",
+    "Save",
     "Saved",
     "Scale",
     "Set",
@@ -155,11 +184,14 @@ __all__ = [
     "SignalPath",
     "Snapshot",
     "Status",
+    "Stop",
     "Timed",
     "ToTrainer",
     "Undo",
     "Unknown",
+    "Unpause",
     "Via",
+    "action_name",
     "check_size",
     "decode",
     "decode_from_trainer",

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from lrd.protocol.actions import ActionStatus
 from lrd.protocol.terms import VERSION, Health, Liveness, Outcome, Via
 from lrd.protocol.values import LinkStatus, Point
 
@@ -25,6 +26,8 @@ class Reply(Struct, frozen=True):
     v: int = VERSION
     cause: str | None = None  # `error` in two parts
     remedy: str | None = None
+    action: str | None = None
+    result: str | None = None  # what rank 0's function returned
 
 
 class GroupStatus(Struct, frozen=True):
@@ -72,6 +75,7 @@ class Status(Struct, frozen=True):
     seconds_since_update: float | None = None
     metrics: dict[str, float | None] = {}  # each recorded name's latest value
     health_message: str | None = None  # while it is in trouble: the numbers, and what to try
+    actions: list[ActionStatus] = []  # those running or coming
 
 
 class RunSummary(Struct, frozen=True):
@@ -104,6 +108,9 @@ class Event(Struct, frozen=True):
     lr: float | None = None
     previous_lr: float | None = None
     message: str | None = None
+    action: str | None = None
+    result: str | None = None
+    seconds: float | None = None  # how long the action ran
 
 
 class Mark(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""What an operator asks the daemon: commands, which change the rate, and questions.
+"""What an operator asks the daemon: commands, which change the rate or ask for an action, and questions.
 
 A request exists once it is in a union at the end of this file. The daemon matches on those unions, so mypy
 then names each place that must handle it.
@@ -27,7 +27,7 @@ class Request(Struct, tag_field="op", kw_only=True, omit_defaults=True):
 
 
 class Command(Request, kw_only=True):
-    """A request that changes the rate."""
+    """A request that changes the run."""
 
     reason: str | None = None
     author: str | None = None
@@ -47,6 +47,10 @@ class Timed(Command, kw_only=True):
     duration: int | float | str | None = field(default=None, name="for")
     duration_alias: int | float | str | None = field(default=None, name="duration")  # as Control spells it
     group: int | str | None = None
+    then: str | None = None  # the action that follows the ramp or window
+
+    def needs(self) -> tuple[str, ...]:
+        return () if self.then is None else ("actions",)
 
 
 class Set(Timed, tag="set", kw_only=True):
@@ -73,6 +77,36 @@ class Undo(Command, tag="undo"):
 
 class Clear(Command, tag="clear", kw_only=True):
     override: str | None = None
+
+
+class Act(Command, kw_only=True):
+    """A command that asks for an action."""
+
+    at: int | float | str | None = None
+
+    def needs(self) -> tuple[str, ...]:
+        return ("actions",)
+
+
+class Save(Act, tag="save"):
+    pass
+
+
+class Stop(Act, tag="stop", kw_only=True):
+    save: bool = True
+
+
+class Pause(Act, tag="pause", kw_only=True):
+    duration: int | float | str | None = field(default=None, name="for")
+    duration_alias: int | float | str | None = field(default=None, name="duration")
+
+
+class Unpause(Act, tag="unpause"):
+    pass
+
+
+class Do(Act, tag="do", kw_only=True):
+    action: str
 
 
 class Question(Request, kw_only=True):
@@ -125,7 +159,8 @@ class Forget(Question, tag="forget"):
 
 
 AnyTimed: TypeAlias = Set | Scale | Cooldown | Follow
-AnyCommand: TypeAlias = AnyTimed | Undo | Clear
+AnyAct: TypeAlias = Save | Stop | Pause | Unpause | Do
+AnyCommand: TypeAlias = AnyTimed | Undo | Clear | AnyAct
 AnyQuestion: TypeAlias = (
     Ping | GetStatus | GetRuns | GetHistory | GetPath | GetCurve | GetExport | Forget | Note
 )

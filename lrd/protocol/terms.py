@@ -19,7 +19,9 @@ Shape = Literal["linear", "cosine", "sqrt"]
 Liveness = Literal["running", "finished", "lost"]
 Health = Literal["ok", "non_finite", "diverged", "stalled", "paused"]
 HealthEvent = Literal["spike", "non_finite", "diverged", "stalled", "recovered"]
-Outcome = Literal["applied", "scheduled", "pending", "outranked", "refused", "dry_run", "unknown", "done"]
+Outcome = Literal[
+    "applied", "scheduled", "pending", "outranked", "refused", "dry_run", "unknown", "done", "failed"
+]
 EventName = Literal[
     # The run's life
     "started",
@@ -39,6 +41,9 @@ EventName = Literal[
     "outranked",
     "ended",
     "cut",
+    # What became of an action
+    "done",
+    "failed",
     # Its health
     HealthEvent,
 ]

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from lrd.protocol.actions import Action, Agenda
 from lrd.protocol.terms import VERSION
 from lrd.protocol.values import Change, Facts, Finding, Override, Point, Process
 
@@ -38,6 +39,8 @@ class Hello(FromTrainer, tag="hello", kw_only=True):
     family: str | None = None  # the lineage that first had this name, if the run has forked since
     named: bool = False  # the name came from run= or LRD_RUN
     weights_only: bool = False  # it starts past step 0 with no lrd state, so its lineage is a guess
+    agenda: Agenda | None = None
+    age: float = 0.0  # seconds since `attach`
 
 
 class Report(FromTrainer, tag="report", kw_only=True):
@@ -49,6 +52,7 @@ class Report(FromTrainer, tag="report", kw_only=True):
     answers: int = 0  # the last `Poll` seen
     leaving: Literal["finished", "lost"] | None = None
     findings: tuple[Finding, ...] = ()
+    agenda: Agenda | None = None  # only when it has changed
 
 
 # What the daemon sends a trainer
@@ -73,12 +77,14 @@ class Snapshot(ToTrainer, frozen=True, tag="snapshot"):
     ended: dict[str, int] = {}  # these three go into checkpoints, and come back in a `Hello`
     retired: str | None = None
     family: str | None = None
+    actions: tuple[Action, ...] | None = None  # those still ahead; release 0.1.0 sends none
 
 
 class Saved(ToTrainer, frozen=True, tag="saved"):
     """The journal holds every change up to `head`."""
 
     head: str | None
+    agenda: int = 0  # and the agenda with this serial
 
 
 class Poll(ToTrainer, frozen=True, tag="poll"):

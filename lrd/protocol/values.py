@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from lrd.protocol.actions import Abilities
 from lrd.protocol.terms import Health, HealthEvent, Shape, Via
 
 
@@ -127,6 +128,8 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     metrics: dict[str, float | None] = {}  # each recorded name's latest value; None for NaN or infinity
     seconds_since_update: float | None = None  # release 0.1.0 sends neither this nor the next
     stall_after: float | None = None
+    abilities: Abilities | None = None
+    pause_left: float | None = None  # seconds until a pause ends by itself
 
 
 class Process(Struct, frozen=True):

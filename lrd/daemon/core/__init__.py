@@ -2,6 +2,7 @@
 
 `run` is the state. `commands`, `file_lines` and `reports` change it, with `draft` and `signal_text` to read
 what was asked, `admission` to check it and `tickets` to answer it. `predict` and `views` only look.
+`actions` does the same for a run's actions.
 
 The rest of the daemon calls it on the main thread, and then stores and sends what it decided.
 """

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from lrd._steering import endings, stack
 from lrd.daemon.core import reports, surprises, tickets
+from lrd.daemon.core.actions import action_reports
 from lrd.daemon.core.admission import override_id
 from lrd.daemon.core.merge import Knowledge, merge
 from lrd.daemon.core.run import Entry, Run
@@ -55,6 +56,7 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], now: float, *, b
     record.session, record.serial, record.process = hello.session, hello.serial, hello.process
     record.head, record.registered, record.capabilities = hello.head, now, hello.capabilities
     record.lacks_past = hello.weights_only and hello.head is None
+    action_reports.register(run, hello, resumed, now)
     reports.hear(run, hello.facts, now)
 
 
@@ -71,6 +73,7 @@ def take_over(run: Run, earlier: Run) -> None:
         if override.via == "socket" and override.start is None and override.text not in sent_again:
             record.arrivals += 1
             run.keep(Entry(replace(override, order=record.arrivals), revision))
+    action_reports.take_over(run, earlier)
     for ticket in earlier.record.tickets:
         tickets.open_ticket(run, replace(ticket, revision=revision))
     earlier.record.tickets, earlier.unsaved.record = [], True
@@ -113,7 +116,7 @@ def _is_ahead(entry: Entry, step: int) -> bool:
 
 def _ran_out(run: Run, entry: Entry) -> bool:
     """Whether it ended by itself, and no operator has ended it since."""
-    return entry.ended in ("expired", "guard") and entry.revision > run.record.cleared
+    return entry.ended in ("expired", "guard", "stopped") and entry.revision > run.record.cleared
 
 
 def _note_start(run: Run, hello: Hello, now: float) -> None:

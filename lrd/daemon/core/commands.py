@@ -12,6 +12,7 @@ from lrd._steering.held import past_step
 from lrd._text import quoted, rate_text
 from lrd.chain._door import Progress
 from lrd.daemon.core import predict
+from lrd.daemon.core.actions import action_commands, action_views
 from lrd.daemon.core.admission import check_additions, missing_ranks, override_id
 from lrd.daemon.core.draft import check_reason, draft_of
 from lrd.daemon.core.run import Entry, Run, Ticket
@@ -36,8 +37,12 @@ def carry_out(run: Run, command: protocol.AnyCommand, request: str, now: float) 
             return _add(run, command, request, now)
         case protocol.Undo():
             return _withdraw(run, command, "undo", _to_undo(run), request, now)
+        case protocol.Clear() if planned := action_commands.find(run, command.override, request):
+            return _stored(run, action_commands.cancel(run, planned, command, request, now))
         case protocol.Clear():
             return _withdraw(run, command, "clear", _to_clear(run, command, request), request, now)
+        case protocol.Act():
+            return _stored(run, action_commands.ask(run, command, request, now))
         case _:
             assert_never(command)
 
@@ -51,7 +56,7 @@ def needs_latest_update(run: Run, command: protocol.AnyCommand) -> bool:
     if command.dry_run or isinstance(command, protocol.Undo):
         return True
     if not isinstance(command, protocol.Timed):
-        return False
+        return isinstance(command, protocol.Act) and command.at is not None
     if command.at is not None:
         return True
     try:
@@ -66,7 +71,18 @@ def note_refusal(run: Run, command: protocol.AnyCommand, refusal: Refused, now: 
     if isinstance(command, protocol.Timed):
         with suppress(Refused):
             what["text"] = draft_of(command).text
+    elif isinstance(command, protocol.Act):
+        with suppress(Refused):
+            action = action_commands.action_of(command)
+            what |= {"text": action.text, "action": action.name}
     run.note(now, "refused", None, step=run.record.facts.step, via="socket", **who, **what)
+
+
+def _stored(run: Run, answer: Ticket | Reply) -> Stored | Reply:
+    if isinstance(answer, Reply):
+        return answer
+    open_ticket(run, answer)
+    return Stored(answer)
 
 
 def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stored | Reply:
@@ -87,7 +103,8 @@ def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stor
     same = run.live.get(key) or _still_pending(run, override)
     if same is None:
         check_additions(run, run.overrides, [override])
-    notes = predict.superseding(run, override)
+    then = action_commands.then_of(run, same.override if same else override, draft.then)
+    notes = (*action_views.then_notes(then), *predict.superseding(run, override))
     if draft.schedule is not None:
         notes = (*notes, *stack.bind_followed(override.schedule, Progress()).buried())
         if "lr" not in draft.schedule:
@@ -98,6 +115,7 @@ def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stor
         record.arrivals, record.problems = record.arrivals + 1, []
         run.keep(same := Entry(override, run.revise()))
         run.note(now, "accepted", override, step=facts.step)
+        action_commands.keep_then(run, then, now)
     else:
         notes = ("the same change was already on its way, and counts once", *notes)
         if same.override.start is not None:
@@ -131,7 +149,7 @@ def _withdraw(
     now: float,
 ) -> Stored | Reply:
     ending = list(run.live.values()) if target is None else [target]
-    notes = () if ending else ("there was no override to clear",)
+    notes: tuple[str, ...] = () if ending else ("there was no override to clear",)
     if command.dry_run:
         ended = {entry.override.id for entry in ending}
         return predict.dry_run(run, [o for o in run.overrides if o.id not in ended], None, notes)
@@ -143,6 +161,7 @@ def _withdraw(
     who = {"via": "socket", "author": command.author, "reason": command.reason}
     what = f"{verb} of {target.override.text}" if target else verb
     run.note(now, "withdrawn", None, id=key, step=run.record.facts.step, text=what, **who)
+    notes += action_commands.cancel_thens(run, {e.override.id for e in ending}, command.author, now)
     ticket = Ticket(request, what, revision, key, notes=notes)
     open_ticket(run, ticket)
     return Stored(ticket, cleared_all=target is None)

@@ -8,11 +8,34 @@ from msgspec.structs import replace
 from lrd import protocol
 from lrd._errors import Refused, suggest
 from lrd._positions import Position, Units, position
+from lrd._steering.action_text import read_then
 from lrd._steering.aims import Layout
 from lrd._steering.stack import bind_followed
 from lrd._text import non_negative, plain, quoted
 from lrd.chain._door import Progress, from_data, to_data
-from lrd.protocol import Facts, Override, Shape, Via
+from lrd.protocol import Action, Facts, Override, Shape, Via
+
+
+@dataclass(frozen=True)
+class Start:
+    """The `--at` of an override or an action."""
+
+    position: Position
+    relative: bool
+
+    def __str__(self) -> str:
+        return f"{'+' * self.relative}{self.position}"
+
+    def fit(self, facts: Facts) -> tuple[int | None, int]:
+        """The step, or else the number of updates from whenever the trainer hears of it."""
+        steps = Units(facts.steps_per_epoch, facts.total_steps).steps(self.position, "--at")
+        return (None, steps) if self.relative else (steps, 0)
+
+
+def start_of(at: object) -> Start | None:
+    if at is None:
+        return None
+    return Start(position(at, "--at"), relative=isinstance(at, str) and at.strip().startswith("+"))
 
 
 @dataclass(frozen=True)
@@ -23,8 +46,7 @@ class OverrideDraft:
     value: float
     text: str  # the same however it was typed. It identifies a signal file's line, so it is a stored format
     schedule: dict[str, Any] | None
-    at: Position | None
-    relative: bool
+    at: Start | None
     over: Position | None
     shape: Shape
     duration: Position | None
@@ -32,10 +54,11 @@ class OverrideDraft:
     force: bool
     pinned: bool
     reason: str | None
+    then: Action | None
 
     def fit(self, facts: Facts, *, key: str, via: Via, order: int, author: str | None) -> Override:
         units = Units(facts.steps_per_epoch, facts.total_steps)
-        at = None if self.at is None else units.steps(self.at, "--at")
+        at, delay = (None, 0) if self.at is None else self.at.fit(facts)
         value, schedule = (self.value, None) if self.schedule is None else _fit_schedule(self.schedule, facts)
         return Override(
             id=key,
@@ -45,8 +68,8 @@ class OverrideDraft:
             order=order,
             text=self.text,
             schedule=schedule,
-            at=None if self.relative else at,
-            delay=(at or 0) if self.relative else 0,
+            at=at,
+            delay=delay,
             over=_length(self.over, "--over", units),
             shape=self.shape,
             duration=_length(self.duration, "--for", units),
@@ -68,17 +91,17 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
     over = _optional_length(request.over, "--over")
     given_duration = request.duration_alias if request.duration is None else request.duration
     duration = _optional_length(given_duration, "--for")
-    relative = isinstance(request.at, str) and request.at.strip().startswith("+")
-    at = None if request.at is None else position(request.at, "--at")
+    at, then = start_of(request.at), None if request.then is None else read_then(request.then)
     group = request.group.strip() if isinstance(request.group, str) else request.group
     options = {
-        "at": None if at is None else f"{'+' * relative}{at}",
+        "at": at,
         "over": over,
         "shape": None
         if request.shape is None or request.shape.lower() == "linear"
         else request.shape.lower(),
         "for": duration,
         "group": group,
+        "then": then and then.text.removeprefix("do "),
     }
     kind: Literal["set", "scale", "follow"] = "set"
     value, schedule = 0.0, None
@@ -98,6 +121,11 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
             kind, schedule, text = "follow", request.schedule, f"follow {plain(request.name[:200])}"
         case _:
             assert_never(request)
+    if then is not None and over is None and duration is None:
+        raise Refused(
+            "--then follows a ramp or a window, and there is none",
+            "Add --over N or --for N, or send the action by itself.",
+        )
     text += "".join(
         f" --{name} {plain(str(given)[:200])}" for name, given in options.items() if given is not None
     )
@@ -107,7 +135,6 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
         text=text + " --force" * request.force,
         schedule=schedule,
         at=at,
-        relative=relative,
         over=over,
         shape=_shape(request.shape, over),
         duration=duration,
@@ -115,6 +142,7 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
         force=request.force,
         pinned=isinstance(request, protocol.Cooldown) or at is not None or duration is not None,
         reason=check_reason(request.reason),
+        then=then,
     )
 
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from lrd._errors import Refused
+from lrd.daemon.core.actions import action_commands
 from lrd.daemon.core.admission import check_additions, missing_ranks, override_id
 from lrd.daemon.core.run import Entry, Run
 from lrd.daemon.core.signal_text import SignalLine
-from lrd.protocol import Override
+from lrd.protocol import MAX_ACTIONS, Action, Override
 
 
 def put_in_force(
@@ -32,6 +33,9 @@ def put_in_force(
         if record.facts.missing_ranks:
             raise Refused(missing_ranks(record.facts), "The file applies once they have.")
         check_additions(run, [*(o for o in run.overrides if o.via == "socket"), *moved.values()], added)
+    if sum(line.draft.then is not None for line in lines) > MAX_ACTIONS:
+        raise Refused("it holds more than the limit of 64 actions", "Remove some --then.")
+    thens = [_then(run, line, override) for (line, _), override in zip(new, added, strict=True)]
 
     revision = run.revise()
     record.lines, record.file_stamp, record.file_revision = ids, stamp, revision
@@ -45,10 +49,19 @@ def put_in_force(
             run.note(
                 now, "withdrawn", None, id=key, step=record.facts.step, via="file", author=author, text=text
             )
-    for override in added:
+            action_commands.cancel_thens(run, [key], author, now)
+    for override, then in zip(added, thens, strict=True):
         record.problems = []
         run.keep(Entry(override, revision))
         run.note(now, "accepted", override, step=record.facts.step)
+        action_commands.keep_then(run, then, now)
+
+
+def _then(run: Run, line: SignalLine, override: Override) -> Action | None:
+    try:
+        return action_commands.then_of(run, override, line.draft.then)
+    except Refused as refusal:
+        raise refusal._at(f"line {line.number}") from None
 
 
 def _fit(run: Run, line: SignalLine, key: str, place: int, author: str | None) -> Override:

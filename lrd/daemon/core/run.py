@@ -19,6 +19,8 @@ from lrd._health import stalls
 from lrd._steering import endings, stack
 from lrd.protocol import (
     CAPABILITIES,
+    Action,
+    ActionReport,
     Change,
     Event,
     EventName,
@@ -32,7 +34,7 @@ from lrd.protocol import (
     Snapshot,
 )
 
-Ending = Literal["clear", "undo", "file", "expired", "guard", "refused"]
+Ending = Literal["clear", "undo", "file", "expired", "guard", "refused", "stopped"]
 Gone = Literal["finished", "lost"]
 _MAX_UNSAVED_EVENTS = 50_000
 _PROBLEMS_KEPT = 5
@@ -57,6 +59,23 @@ class Ticket(Struct, omit_defaults=True):
     override: str | None = None
     adds: bool = False  # whether it adds `override`, or ends it
     notes: tuple[str, ...] = ()
+    action: str | None = None  # if it is about an action: its name, and `override` is then its id
+
+
+class Planned(Struct, omit_defaults=True):
+    """An action in the daemon's books, until it is over."""
+
+    action: Action
+    revision: int  # of the first snapshot that offered it
+    accepted: float
+    request: str | None = None
+    withdrawn: int = 0  # the revision that left it out, if an operator has cancelled it
+    running: ActionReport | None = None
+    began: float = 0.0
+
+    @property
+    def is_ahead(self) -> bool:
+        return self.running is None and not self.withdrawn
 
 
 class Record(Struct, omit_defaults=True):
@@ -96,6 +115,10 @@ class Record(Struct, omit_defaults=True):
     family: str | None = None  # the lineage that first had this name, if the run has forked since
     twin: str | None = None  # the lineage of the last trainer that resumed this run while it still ran
     lacks_past: bool = False  # it restarted from weights alone, so its first change has no parent
+    attached: float = 0.0  # when its script called `attach`
+    actions: dict[str, Planned] = {}
+    spent_actions: dict[str, str] = {}  # the id of each recent one that is over -> how it ended
+    finished_cooldowns: list[str] = []  # the overrides that have reached their `--then stop`
 
 
 @dataclass(frozen=True)
@@ -161,6 +184,7 @@ class Run:
             lines=record.lines,
             warnings=warnings,
             capabilities=CAPABILITIES,
+            actions=tuple(planned.action for planned in record.actions.values() if planned.is_ahead),
             ended=record.ended,
             retired=record.ignored_digest,
             family=record.family,

@@ -23,7 +23,7 @@ _COMMANDS: dict[str, tuple[type[protocol.AnyTimed], str]] = {
     "follow": (protocol.Follow, "name"),
 }
 _BAD_BYTE = re.compile("[\udc80-\udcff]")  # what `decode` leaves of a byte that is not text
-_VALUED = {"--at", "--over", "--shape", "--for", "--group", "--reason", "--to"}
+_VALUED = {"--at", "--then", "--over", "--shape", "--for", "--group", "--reason", "--to"}
 _FLAGS = {"--force", "--dry-run"}
 _HOW = "Write one override a line, such as `1e-4` or `scale 0.5 --over 200`."
 
@@ -106,6 +106,11 @@ def _from_words(content: str, run: str | None = None) -> protocol.AnyTimed:
     if command in ("clear", "undo"):
         raise Refused(
             f"{command} has no meaning in a file", "Delete a line, or the file, to end its override."
+        )
+    if command in ("save", "do", *protocol.BUILT_IN_ACTIONS):
+        raise Refused(
+            f"{command} acts once, and a line holds for as long as it is there",
+            "Touch RUN.save or RUN.stop in the signals folder, add --then to a line, or use lrctl.",
         )
     if command in _COMMANDS or command == "lr":
         words = words[1:]

@@ -13,6 +13,7 @@ from lrd._errors import Refused
 from lrd._steering import stack
 from lrd._steering.aims import Layout
 from lrd._text import plain, rate_text
+from lrd.daemon.core.actions import action_views
 from lrd.daemon.core.run import Run, Ticket
 from lrd.protocol import Change, Override, Reply, refusal, refusal_in_drop
 
@@ -31,9 +32,20 @@ def still_open(run: Run, request: str) -> Ticket | None:
     return next((ticket for ticket in reversed(run.record.tickets) if ticket.request == request), None)
 
 
+def waits_for_function(run: Run, request: str) -> bool:
+    """Whether it asks for an action, and the trainer is busy with that one or an earlier one."""
+    ticket, record = still_open(run, request), run.record
+    busy = record.state == "running" and any(planned.running for planned in record.actions.values())
+    return busy and ticket is not None and ticket.action is not None
+
+
 def pending_reply(run: Run, ticket: Ticket) -> Reply:
     record = run.record
-    if record.state == "running":
+    if ticket.action is not None:
+        return action_views.pending_reply(run, ticket)
+    if record.state == "running" and record.facts.health == "paused":
+        why, patience = "the run is paused; it applies when the run goes on", 0.0
+    elif record.state == "running":
         why = f"no update has used it yet (the run last reported step {record.facts.step:,})"
         patience = max(10.0, 4 * record.facts.step_seconds)
     else:
@@ -54,7 +66,8 @@ def settle(run: Run, change: Change, overrides: Mapping[str, Override]) -> None:
     """Answer each ticket that `change` decides. `overrides` holds those that it names, ended ones too."""
     waiting = []
     for ticket in run.record.tickets:
-        if reply := ticket.revision <= change.revision and _final_reply(run, ticket, change, overrides):
+        used = ticket.action is None and ticket.revision <= change.revision
+        if reply := used and _final_reply(run, ticket, change, overrides):
             run.unsaved.replies[ticket.request] = reply
         else:
             waiting.append(ticket)

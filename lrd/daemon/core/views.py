@@ -10,6 +10,7 @@ from lrd import protocol
 from lrd._steering import stack
 from lrd._steering.outline import reported_baseline
 from lrd.daemon.core import health
+from lrd.daemon.core.actions import action_views
 from lrd.daemon.core.admission import missing_ranks
 from lrd.daemon.core.run import Record, Run
 from lrd.protocol import Change, LinkStatus, Mark, Override, OverrideStatus
@@ -44,6 +45,7 @@ def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Sta
         total_steps=facts.total_steps,
         framework=facts.framework,
         framework_step=facts.framework_step,
+        actions=action_views.statuses(run, now),
         health_message=record.troubles.get(health.of(record)),
         **_vitals(record, now),
     )

@@ -51,6 +51,8 @@ class Commands:
         else:
             run, request = earlier
         yield self._until_used(run, command, request)
+        while command.wait and command.timeout is None and tickets.waits_for_function(run, request):
+            yield self._until_used(run, command, request)
         reply = self._outcome(run, request)
         return marked_as_repeat(reply, command) if earlier and not command.resent else reply
 

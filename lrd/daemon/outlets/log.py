@@ -15,5 +15,10 @@ def log_event(news: News) -> None:
         key: value for key, value in asdict(news.event).items() if value is not None and key not in _LEFT_OUT
     }
     subject = "run" if news.event.via is None else "override"
-    write = log.warning if news.name in ("refused", "lost", "diverged", "non_finite", "stalled") else log.info
+    subject = "action" if news.event.action else subject
+    write = (
+        log.warning
+        if news.name in ("refused", "failed", "lost", "diverged", "non_finite", "stalled")
+        else log.info
+    )
     write(f"{subject}_{news.name}", run=news.run, **fields)

@@ -19,6 +19,7 @@ from lrd.daemon.core.run import Record, Run
 from lrd.daemon.signals import reading as disk
 from lrd.daemon.signals.errands import Errands
 from lrd.daemon.signals.reading import Content, Reading
+from lrd.daemon.signals.triggers import Triggers
 from lrd.protocol import refusal_text
 
 SETTLE_SECONDS = 1.0
@@ -33,7 +34,7 @@ class _Sighting:
 
     reading: Reading
     settles: float  # when it counts even if it looks half written
-    judged: object = None  # the run's groups and missing ranks when it was tried; new ones earn a new try
+    judged: object = None  # the run's groups, ranks and abilities at the last try; new ones earn another
 
 
 @dataclass(eq=False)
@@ -61,6 +62,7 @@ class SignalFiles:
         self.next_settle = math.inf  # when to scan again, even if no file changes
         self.concerns: tuple[str, ...] = ()  # for `lrctl doctor`
         self._errands = errands or Errands()
+        self._triggers = Triggers(folder, self._errands, self._triggered)
         self._followed: dict[Run, _Followed] = {}
         self._heard_of: set[Run] = set()
 
@@ -82,6 +84,7 @@ class SignalFiles:
         for run in scanned:
             self.scan(run)
         self._errands.start("listing", partial(disk.names_in, self.folder), self._scan_listed)
+        self._triggers.scan(self._followed)
         return scanned
 
     def scan(self, run: Run, *, starting: bool = False) -> None:
@@ -231,7 +234,7 @@ class SignalFiles:
             self._announce(run, followed, reading.exposure)
             self.note_concerns()
         followed.lookalike = reading.lookalike
-        circumstances = (record.facts.groups, record.facts.missing_ranks)
+        circumstances = (record.facts.groups, record.facts.missing_ranks, record.facts.abilities)
         if sighting.judged != circumstances:
             if clock < sighting.settles and not disk.is_complete(reading):
                 self.next_settle = min(self.next_settle, sighting.settles)
@@ -275,6 +278,10 @@ class SignalFiles:
                 time.time(), "refused", None, via="file", step=step, author=content.author, message=message
             )
         self._announce(run, followed, run.file_problem, final=True)
+
+    def _triggered(self, run: Run, warning: str | None) -> None:
+        if followed := self._followed.get(run):
+            self._announce(run, followed, warning)
 
     def _announce(self, run: Run, followed: _Followed, warning: str | None, *, final: bool = False) -> None:
         """Leave word for `take_news`. After a `final` word, a starting run has nothing more to wait for."""

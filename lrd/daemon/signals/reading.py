@@ -99,7 +99,7 @@ def is_complete(reading: Reading) -> bool:
 
 def interpret(reading: Reading, path: str, run: str, in_force: Collection[str]) -> Content:
     """Parse it, and read the file that each new `follow` line names. A line `in_force` keeps what it read."""
-    author = None if reading.owner is None else _user(reading.owner)
+    author = None if reading.owner is None else user_name(reading.owner)
     try:
         lines = signal_text.parse(_text(reading), run)
         return Content(
@@ -137,7 +137,7 @@ def _other_writer(status: os.stat_result) -> str | None:
         return "every user"
     if status.st_mode & stat.S_IWGRP and (group := _shared_group(status.st_gid)):
         return f"the group {group}"
-    return None if status.st_uid in (0, os.geteuid()) else f"the user {_user(status.st_uid)}"
+    return None if status.st_uid in (0, os.geteuid()) else f"the user {user_name(status.st_uid)}"
 
 
 def _lookalike(path: str) -> str | None:
@@ -173,11 +173,11 @@ def _shared_group(gid: int) -> str | None:
         group = grp.getgrgid(gid)
     except KeyError:
         return str(gid)
-    return None if {group.gr_name, *group.gr_mem} == {_user(os.geteuid())} else group.gr_name
+    return None if {group.gr_name, *group.gr_mem} == {user_name(os.geteuid())} else group.gr_name
 
 
 @cache
-def _user(uid: int) -> str:
+def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

@@ -12,6 +12,7 @@ from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver, ObservedWatch
 
 from lrd.daemon.signals.errands import Errands
+from lrd.daemon.signals.triggers import SUFFIXES
 
 log = structlog.get_logger()
 
@@ -47,7 +48,9 @@ class Watcher(events.FileSystemEventHandler):
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
         names = (os.fsdecode(path).rpartition("/")[2] for path in (event.src_path, event.dest_path))
-        if isinstance(event, _LOST) or any(name.endswith(".lr") or name in self._names for name in names):
+        if isinstance(event, _LOST) or any(
+            name.endswith((".lr", *SUFFIXES)) or name in self._names for name in names
+        ):
             self._wake()
 
     def watch(self, other_files: Iterable[Path]) -> None:

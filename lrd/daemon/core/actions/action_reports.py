@@ -1,0 +1,175 @@
+"""What a trainer's agenda does to a run's actions. Only here is one called done.
+
+An action stays in `record.actions` until it is over. Then its id moves to `record.spent_actions`, so that a
+checkpoint which still has it ahead cannot bring it back.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from lrd._text import plain
+from lrd.daemon.core.actions import action_views
+from lrd.daemon.core.run import Planned, Run, Ticket
+from lrd.protocol import Action, ActionReport, Agenda, EventName, Hello, Reply
+
+_SPENT_KEPT = 1000
+_COOLDOWNS_KEPT = 100
+_CUT_SHORT = "its trainer ended before every rank was known to have returned"
+_TOO_OLD = "the run was resumed with an lrd that is too old for actions"
+
+
+def register(run: Run, hello: Hello, resumed: bool, now: float) -> None:
+    """Merge a hello's agenda with the daemon's list. Call it once the overrides are merged."""
+    record, agenda = run.record, hello.agenda or Agenda()
+    if resumed:
+        record.attached = now - hello.age
+        for planned in record.actions.values():  # this session's revisions start afresh
+            planned.revision = record.revision
+            planned.withdrawn = planned.withdrawn and record.revision
+    hear(run, agenda, now)
+    still_running = {r.action.id for r in agenda.reports if r.state == "running" and not r.inherited}
+    for planned in list(record.actions.values()):
+        if planned.running is not None and planned.action.id not in still_running:
+            _cut_short(run, planned.running, now)
+        elif "actions" not in hello.capabilities:
+            _end(run, ActionReport(planned.action, "failed", hello.first_step, trouble=_TOO_OLD), now)
+    if resumed:
+        _leave_out_finished_cooldowns(run, hello.first_step, now)
+
+
+def hear(run: Run, agenda: Agenda, now: float) -> None:
+    record = run.record
+    run.unsaved.record = True
+    for report in agenda.reports:
+        action = report.action
+        if action.id in record.spent_actions:
+            continue
+        if report.state in ("running", "done", "failed"):
+            _mark_cooldown(run, action)
+        if report.inherited and action.id not in record.actions:  # another daemon's history has it
+            _spend(run, action.id, "unknown" if report.state == "running" else report.state)
+        elif report.state != "running":
+            _end(run, report, now)
+        elif report.inherited:
+            _cut_short(run, report, now)
+        else:
+            planned = record.actions.setdefault(action.id, Planned(action, record.revision, now))
+            planned.running, planned.began = report, planned.began or now
+    for action in agenda.ahead:
+        if action.via is not None and action.id not in record.spent_actions:
+            _note_taken(run, record.actions.setdefault(action.id, Planned(action, 0, now)), action, now)
+    for planned in list(record.actions.values()):
+        if planned.running is None and 0 < planned.withdrawn <= agenda.revision:  # it never got there
+            _end(run, ActionReport(planned.action, "cancelled", record.facts.step), now)
+
+
+def trainer_gone(run: Run, now: float) -> None:
+    """Its process is known to have ended, or it has said goodbye. Mere silence proves nothing."""
+    for planned in list(run.record.actions.values()):
+        action = planned.action
+        halts_at_once = action.name in ("stop", "pause", "unpause") and not action.has_step
+        if planned.running is not None:
+            _cut_short(run, planned.running, now)
+        elif halts_at_once and run.record.state == "finished":  # or it would halt next week's resume
+            trouble = "the run finished before it came to this"
+            _end(run, ActionReport(action, "failed", run.record.facts.step, trouble=trouble), now)
+
+
+def take_over(run: Run, earlier: Run) -> None:
+    """`run` goes on in the place of `earlier`, under its name. So it gets its actions, and repeats none."""
+    record, theirs = run.record, earlier.record
+    record.spent_actions = theirs.spent_actions | record.spent_actions
+    record.actions = {
+        k: p for k, p in theirs.actions.items() if k not in record.spent_actions
+    } | record.actions
+    theirs.actions = {}
+
+
+def note(run: Run, now: float, event: EventName, action: Action, **fields: Any) -> None:
+    who = {"via": action.via, "author": action.author, "reason": action.reason}
+    run.note(now, event, None, **{"id": action.id, "text": action.text, "action": action.name} | who | fields)
+
+
+def _note_taken(run: Run, planned: Planned, action: Action, now: float) -> None:
+    moved, planned.action = action.at != planned.action.at or not planned.action.taken, action
+    if action.at is not None and planned.is_ahead:
+        if moved:
+            note(run, now, "scheduled", action, step=action.at)
+        _answer(
+            run, action, lambda ticket: action_views.scheduled_reply(run, action) if ticket.adds else None
+        )
+
+
+def _cut_short(run: Run, report: ActionReport, now: float) -> None:
+    trouble = _CUT_SHORT + (f" ({report.trouble})" if report.trouble else "")
+    remedy = "It is not repeated. Check what it left, and ask again if need be."
+    planned = run.record.actions.get(report.action.id)
+    seconds = max(0.0, run.record.heard - planned.began) if planned and planned.began else 0.0
+    _end(run, replace(report, state="failed", trouble=trouble, remedy=remedy, seconds=seconds), now)
+
+
+def _end(run: Run, report: ActionReport, now: float) -> None:
+    action = report.action
+    planned = run.record.actions.pop(action.id, None)
+    _spend(run, action.id, report.state)
+    reply = action_views.final_reply(run, report)
+    if planned is not None and planned.request is not None:  # for a retry of a request that was `scheduled`
+        run.unsaved.replies[planned.request] = reply
+    _answer(run, action, lambda ticket: reply if ticket.adds else action_views.cancel_reply(run, report))
+    message = report.trouble and plain(f"{report.trouble}. {report.remedy}".strip())
+    if report.state == "cancelled":
+        note(run, now, "ended", action, step=report.step, message=report.trouble or "cancelled")
+    elif report.state == "refused":
+        note(run, now, "refused", action, step=report.step, message=message)
+    else:
+        event: EventName = "done" if report.state == "done" else "failed"
+        outcome = {"result": report.result, "seconds": report.seconds, "message": message}
+        note(run, now, event, action, step=report.step, **outcome)
+    if report.state in ("failed", "refused"):
+        run.complain(f"{action.text} {report.state} at step {report.step:,}: {message}")
+
+
+def _spend(run: Run, key: str, state: str) -> None:
+    spent = run.record.spent_actions
+    spent[key] = state
+    if len(spent) > _SPENT_KEPT:
+        del spent[next(iter(spent))]
+
+
+def _answer(run: Run, action: Action, reply_to: Callable[[Ticket], Reply | None]) -> None:
+    waiting = []
+    for ticket in run.record.tickets:
+        if reply := ticket.action and ticket.override == action.id and reply_to(ticket):
+            run.unsaved.replies[ticket.request] = reply
+        else:
+            waiting.append(ticket)
+    run.record.tickets = waiting
+
+
+def _mark_cooldown(run: Run, action: Action) -> None:
+    """Remember that a cooldown has reached its `--then stop`."""
+    record, entry = run.record, run.live.get(action.after or "")
+    if entry is None or action.name != "stop" or action.after in record.finished_cooldowns:
+        return
+    override = entry.override
+    if override.kind == "set" and override.pinned and override.duration is None:
+        record.finished_cooldowns = [*record.finished_cooldowns, override.id][-_COOLDOWNS_KEPT:]
+
+
+def _leave_out_finished_cooldowns(run: Run, first_step: int, now: float) -> None:
+    """You cooled down from step 900 and stopped. A resume from 800 is meant to go on at the full rate."""
+    for key in run.record.finished_cooldowns:
+        if (entry := run.live.get(key)) is None:
+            continue
+        override = entry.override
+        if override.start is None or override.start >= first_step:
+            run.end(entry, "stopped")
+            message = "it has reached its --then stop, and this resume is from before its start"
+            run.note(now, "ended", override, step=first_step, message=message)
+        elif (end := override.start + (override.over or 0)) > first_step:
+            run.complain(
+                f"the --then stop of {override.text} has been carried out, and is not repeated. "
+                f"To stop again at its end: lrctl stop --at {end} --run {run.name}"
+            )

@@ -1,0 +1,94 @@
+"""Actions, as daemon and trainer both hold them. Journals and checkpoints store these too."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from lrd._errors import Refused
+from lrd._text import quoted
+from lrd.protocol.terms import Via
+
+MAX_ACTIONS = 64  # that a script may declare, and that may lie ahead of a run
+BUILT_IN_ACTIONS = ("stop", "pause", "unpause")  # no function of the script may have these names
+
+ActionState = Literal["running", "done", "failed", "refused", "cancelled"]
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9._-]{0,63}")
+
+
+def action_name(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise Refused(
+            f"{quoted(name)} cannot name an action",
+            "Use 1 to 64 letters, digits, dots, dashes or underscores, starting with a letter.",
+        )
+    return name
+
+
+class Action(Struct, frozen=True, omit_defaults=True):
+    """Something that a trainer is to do, once."""
+
+    id: str
+    name: str  # a built-in action, or a function of the script
+    text: str  # in lrctl's words
+    via: Via | None = None  # None if the trainer itself asked for it
+    at: int | None = None  # due once this many updates are made; None: at once
+    delay: int = 0  # for `--at +N`, which the trainer turns into `at`
+    after: str | None = None  # for `--then`: the override whose end the trainer turns into `at`
+    taken: bool = False  # a trainer has accepted it, so a resume that lands past `at` still carries it out
+    save: bool = True  # whether a stop saves first
+    regardless: bool = False  # whether a stop goes ahead if its save fails
+    seconds: float | None = None  # how long a pause lasts
+    author: str | None = None
+    reason: str | None = None
+
+    @property
+    def has_step(self) -> bool:
+        return self.at is not None or self.delay > 0 or self.after is not None
+
+
+class ActionReport(Struct, frozen=True, omit_defaults=True):
+    """What became of an action that is no longer ahead."""
+
+    action: Action
+    state: ActionState
+    step: int
+    seconds: float = 0.0  # how long it ran
+    result: str | None = None  # what rank 0's function returned
+    trouble: str | None = None  # why it is not done, or not yet
+    remedy: str = ""
+    inherited: bool = False  # it comes from a checkpoint, and happened in an earlier process
+
+
+class Agenda(Struct, frozen=True, omit_defaults=True):
+    """A trainer's actions. It is always sent whole, so any one repairs whatever was missed."""
+
+    serial: int = 0  # counts its versions
+    revision: int = 0  # of the last snapshot whose actions it took
+    ahead: tuple[Action, ...] = ()
+    reports: tuple[ActionReport, ...] = ()  # the latest, oldest first
+
+
+class Abilities(Struct, frozen=True, omit_defaults=True):
+    """Which actions a script can carry out. None means that it has had no chance to show it yet."""
+
+    functions: tuple[str, ...] = ()
+    runs_actions: bool | None = False
+    reads_should_stop: bool | None = False
+    obstacle: tuple[str, str] | None = None  # why it can carry out none: cause and remedy
+
+
+class ActionStatus(Struct, frozen=True):
+    """An action that is coming or running, as `status` shows it."""
+
+    id: str
+    action: str
+    text: str
+    state: Literal["pending", "scheduled", "running"]
+    step: int | None  # None: as soon as the script calls `run_actions()`
+    seconds: float | None  # until then, at the run's recent pace; or how long it has been running
+    via: Via | None = None
+    author: str | None = None
+    reason: str | None = None
+    message: str | None = None
