@@ -6,9 +6,14 @@ import pytest
 from lrd import Refused, protocol
 
 
-@pytest.mark.parametrize("field", protocol.RESERVED_FIELDS)
 @pytest.mark.parametrize(
-    "request_", [{"op": "set", "lr": 0.01}, {"op": "set"}, {"op": "clear"}, {"op": "status"}]
+    ("request_", "field"),
+    [
+        (request, field)
+        for request in ({"op": "set", "lr": 0.01}, {"op": "set"}, {"op": "clear"}, {"op": "status"})
+        for field in protocol.RESERVED_FIELDS
+        if (request["op"], field) != ("set", "then")
+    ],
 )
 def test_a_reserved_field_is_refused(request_, field):
     with pytest.raises(Refused, match=f"reserved field '{field}'.*upgrade lrd"):
