@@ -26,7 +26,7 @@ class Alarm(NamedTuple):
     step: int
     event: HealthEvent
     text: str  # what was seen, with its numbers
-    since: int  # the last step known to be from before the trouble
+    since: int  # a step from before the trouble
     ends: Health | None = None  # what a `recovered` is the end of
 
 
@@ -147,7 +147,10 @@ class Detector(Struct, omit_defaults=True):
             return (Alarm(self.step, "recovered", text, since, "non_finite"),)
         text = f"the loss has been NaN or infinite since step {since:,}"
         text += f"; it was {self.past[-1].loss:.4g} before" if self.past else ""
-        return (Alarm(self.step, "non_finite", text, self.trouble.since if self.trouble else since),)
+        calm = (
+            self._before(self.past[-1]) if self.past else self.first or 0
+        )  # a loss blows up before it overflows
+        return (Alarm(self.step, "non_finite", text, self.trouble.since if self.trouble else calm),)
 
     def _spike(self, what: str, value: float, usual: float) -> tuple[Alarm, ...]:
         return self._note(self.step, f"{what} jumped to {value:.4g}, from about {usual:.4g}")
@@ -192,7 +195,7 @@ class Detector(Struct, omit_defaults=True):
         self._remember(block)
         now = self.past[-1]
         if now.norm and (low := norm_runaway(self.past, start, self.noise)):
-            since = self._step_of(next(old for old in reversed(self.past) if 0 < old.norm <= 1.5 * low.norm))
+            since = self._before(next(old for old in reversed(self.past) if 0 < old.norm <= 1.5 * low.norm))
             self.trouble = _Trouble("norm", now, since, max(now.norm / 2, 2 * low.norm), announced=True)
             text = (
                 f"the loss has stalled at {now.loss:.4g}, while the gradient norm grew "
@@ -215,7 +218,7 @@ class Detector(Struct, omit_defaults=True):
         if limit is None or block.loss <= limit.loss:
             return None
         calm = next(old for old in reversed(self.past) if old.loss <= limit.usual.loss + margin / 2)
-        return _Trouble("loss", limit.usual, self._step_of(calm), limit.loss)
+        return _Trouble("loss", limit.usual, self._before(calm), limit.loss)
 
     def _confirm(self, trouble: _Trouble, block: Level) -> tuple[Alarm, ...]:
         trouble.blocks += 1
@@ -282,6 +285,10 @@ class Detector(Struct, omit_defaults=True):
         return Noise(
             old.loss + weight * (loss - old.loss), old.norm + weight * (norm - old.norm), len(self.losses)
         )
+
+    def _before(self, level: Level) -> int:
+        """Where its block began: a calm median may hide the first steps of trouble."""
+        return (self.first or 0) + max(level.age - _BLOCK_STEPS, 0)
 
     def _step_of(self, level: Level) -> int:
         return (self.first or 0) + level.age

@@ -54,7 +54,7 @@ def test_a_jump_is_one_spike_with_its_numbers_and_a_command():
 
 def test_a_divergence_names_a_step_from_before_it_and_ends():
     _, diverged, recovered = alarms(then(calm(), (400, 7.9, 0.3), (200, 2.9, 0.3)))
-    assert 1950 <= diverged.since <= 2000
+    assert 1950 <= diverged.since < 2000
     assert (recovered.event, recovered.ends) == ("recovered", "diverged")
     assert 2400 < recovered.step <= 2500
 

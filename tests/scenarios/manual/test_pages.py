@@ -27,6 +27,15 @@ def test_a_trainers_snippet_runs(page, tmp_path, monkeypatch):
         exec(code, {})
 
 
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_health_snippet_runs(index, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "tensorboard" in (code := blocks("docs/health.md", "python")[index]):
+        pytest.importorskip("tensorboard")
+    exec(code, scope := {})
+    assert scope["hook"].lr == 0.01
+
+
 @pytest.mark.parametrize("page", ["lrctl", "protocol"])
 def test_an_operators_snippet_applies(daemon, capsys, page):
     run = Trainer(run="resnet")
