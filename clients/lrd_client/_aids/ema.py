@@ -15,14 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 from lrd._errors import Refused
 from lrd._text import number, quoted
+from lrd_client._aids.step_follower import StepFollower
 from lrd_client._torch.backup import Backup, check_restorable, overwrite
-from lrd_client._torch.compiler import uncompiled
-from lrd_client._torch.members import only_member
-from lrd_client._torch.optimizers import is_fake_step, step_depth
+from lrd_client._torch.members import Members, members_of
 
 _FORMAT = 1
 _WIDER = {torch.complex32: torch.complex64}
@@ -35,24 +33,31 @@ class EMA:
     """A bias-corrected moving average of `model`'s parameters and buffers, in float32 or wider.
 
     With `warmup`, update n uses min(decay, n / (n + 9)). With `optimizer`, `update()` runs by itself after
-    each of that optimizer's steps, for as long as this object lives.
+    each step, for as long as this object lives. It takes what `attach` takes, several optimizers included.
     """
 
+    _follower: StepFollower | None = None  # a pickle or a copy has none
+
     def __init__(
-        self, model: nn.Module, decay: float, warmup: bool = False, *, optimizer: Optimizer | None = None
+        self, model: nn.Module, decay: float, warmup: bool = False, *, optimizer: Any = None
     ) -> None:
         if not isinstance(model, nn.Module):
             raise Refused(f"EMA takes a torch.nn.Module, not {quoted(model)}", "Pass the model itself.")
         check_restorable(model)
+        if any(hasattr(weight, "ds_id") for weight in model.parameters()):
+            raise Refused(
+                "under DeepSpeed's ZeRO stage 3 the model's weights are empty between uses",
+                "Use stage 2 or lower for an EMA.",
+            )
         self._decay = number(decay, "decay")
         if not 0 <= self._decay < 1:
             raise Refused(f"decay must be at least 0 and below 1, not {self._decay:g}", "0.999 is usual.")
         if not isinstance(warmup, bool):
             raise Refused(f"warmup must be True or False, not {quoted(warmup)}", "It takes no length.")
-        member = None if optimizer is None else only_member(optimizer)
+        members = None if optimizer is None else members_of(optimizer)
         wrapped = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
         self._model: nn.Module = model.get_submodule("module") if wrapped else model
-        self._warmup, self._follows = warmup, member is not None
+        self._warmup, self._follows = warmup, members is not None
         self._updates = 0
         self._mass = 0.0
         self._applied = 0
@@ -62,8 +67,12 @@ class EMA:
             raise Refused(
                 "the model has no weights to average", "If its modules are lazy, run one forward pass first."
             )
-        if member is not None:
-            self._follow(member.stepped())
+        if members is not None:
+            self._follow(members)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._end_open_step()
+        return {name: value for name, value in vars(self).items() if name != "_follower"}
 
     def update(self) -> None:
         """Fold the model's present weights into the average."""
@@ -77,9 +86,7 @@ class EMA:
     def _fold(self) -> None:
         if self._applied:
             raise Refused("the EMA cannot be updated inside `with ema.applied()`", "Train outside the block.")
-        if _held_still and any(
-            id(weight) in ids for weight in self._model.parameters() for ids in _held_still
-        ):
+        if self._is_held():
             return
         count = self._updates + 1
         decay = min(self._decay, count / (count + 9)) if self._warmup else self._decay
@@ -106,6 +113,7 @@ class EMA:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside the block the model holds the average. Before the first update, that is its own weights."""
+        self._end_open_step()
         with Backup(self._model) as backup:
             for module in self._model.modules():
                 if isinstance(module._buffers, dict):
@@ -123,6 +131,7 @@ class EMA:
 
     def state_dict(self) -> dict[str, Any]:
         """The state, for `torch.save`. As with a module's, its tensors are live ones, not copies."""
+        self._end_open_step()
         averages = {name: self._averages[name] for name in self._tensors()}
         return {"version": _FORMAT, "updates": self._updates, "mass": self._mass, "averages": averages}
 
@@ -131,6 +140,7 @@ class EMA:
         if self._applied:
             raise Refused("the EMA cannot be loaded inside `with ema.applied()`", "Load outside the block.")
         _check_state(state, self._tensors())
+        self._end_open_step()
         for name, values in state["averages"].items():
             overwrite(self._averages[name], values)
         self._updates, self._mass = state["updates"], state["mass"]
@@ -159,16 +169,23 @@ class EMA:
         if whole or not (isinstance(tensor, nn.Parameter) or tensor.is_meta or average.isfinite().all()):
             self._copied.add(name)
 
-    def _follow(self, optimizer: Any) -> None:
+    def _follow(self, members: Members) -> None:
         this = weakref.ref(self)  # an EMA that was dropped must stop costing time and memory
 
-        def after_step(stepped: Optimizer, args: object, kwargs: object) -> None:
-            ema = this()
-            if ema is not None and step_depth(stepped) <= 1 and not is_fake_step():
+        def after_step() -> None:
+            if (ema := this()) is not None:
                 ema._fold()
 
-        handle = optimizer.register_step_post_hook(uncompiled(after_step))
-        weakref.finalize(self, handle.remove)
+        self._follower = StepFollower(members, after_step, lambda: (ema := this()) is None or ema._is_held())
+        weakref.finalize(self, self._follower.remove)
+
+    def _is_held(self) -> bool:
+        weights = self._model.parameters() if _held_still else ()
+        return any(id(weight) in ids for weight in weights for ids in _held_still)
+
+    def _end_open_step(self) -> None:
+        if self._follower is not None:
+            self._follower.end_open_step()
 
 
 @contextmanager

@@ -5,11 +5,12 @@ and `engine.step()` runs for each micro-batch. Only `engine.optimizer.step()` ru
 scheduler, so that is the call that lrd steers.
 """
 
-import gc
 import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+
+from lrd_client._torch.heap import instances
 
 _waiting: list[Callable[[Any], None]] = []
 
@@ -21,10 +22,10 @@ def is_part(thing: object) -> bool:
     )
 
 
-def engines() -> list[Any]:
-    """Those in this process. An optimizer keeps no word of its engine, so the garbage collector is asked."""
+def engines(optimizers: list[object]) -> list[Any]:
+    """Those in this process, or at least all that may hold one of `optimizers`."""
     kind = _engine_class()
-    return [] if kind is None else [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+    return [] if kind is None else instances(kind, made_after=optimizers)
 
 
 def is_engine(thing: object) -> bool:

@@ -35,6 +35,12 @@ class Member:
     def stepped_groups(self) -> list[dict[str, Any]]:
         return getattr(self.stepped(), "param_groups", [])
 
+    @property
+    def engine_wrapper(self) -> Any:
+        """DeepSpeed's wrapper around the torch optimizer, if there is one."""
+        outer = self.engine_optimizer and self.engine_optimizer()
+        return None if outer is self.holder() else outer
+
     def join(self, engine: Any) -> bool:
         """Note the engine's optimizer if it wraps this one, and tell whether it does."""
         if (
@@ -69,7 +75,7 @@ def members_of(given: Any, *, manual: bool = False) -> Members:
     if len({id(member.stepped()) for member in members}) < len(members):
         raise Refused("the same optimizer is given twice", "Pass each one once.")
     _number_namesakes(members)
-    for engine in deepspeed.engines():
+    for engine in deepspeed.engines([member.holder() for member in members]):
         for member in members:
             member.join(engine)
     return members
@@ -196,9 +202,3 @@ def _number_namesakes(members: Members) -> None:
         if (name := member.name) is not None and totals[name] > 1:
             member.name = f"{name}{seen[name]}"
             seen[name] += 1
-
-
-def only_member(given: Any) -> Member:
-    if len(members := members_of(given)) > 1:
-        raise Refused(f"{len(members)} optimizers are given where one is needed", "Pass one of them.")
-    return members[0]

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
@@ -29,7 +28,7 @@ from lrd_client._log import log
 from lrd_client._ranks.sweep import Ranks
 from lrd_client._torch.backup import Backup, check_restorable, random_state_kept
 from lrd_client._torch.compiler import uncompiled
-from lrd_client._torch.members import only_member
+from lrd_client._torch.members import Members, members_of
 
 Batch = TypeVar("Batch")
 
@@ -40,7 +39,7 @@ _NO_BATCH: Any = object()
 
 def find_lr(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Any,
     batches: Iterable[Batch],
     train_step: Callable[[Batch], SupportsFloat],
     *,
@@ -60,18 +59,19 @@ def find_lr(
     `train_step(batch)` makes one update and returns the loss. The suggestion is the rate at the lowest
     smoothed loss, divided by 10, 5 or 2.5 according to `strength`. Unless `mode` is `graph_and_exit`, it
     becomes the rate of the optimizer's fastest group, and the peak of its chain or scheduler.
+    `optimizer` may be a list, a dict or a container of optimizers, as for `attach`.
     In a distributed run, every rank of `process_group` must call this.
     """
     with Ranks(process_group) as ranks:
         sweep = Sweep(start, end, steps, beta, stop_factor)
         _check_choices(strength, mode)
         _check_training(model, batches, train_step, scaler)
-        stepper: Any = only_member(optimizer).holder()
+        members, hook = _members_and_hook(optimizer)
         if plot is None and mode != "set":
             plot = _DEFAULT_GRAPH
         graph = check_graph_path(plot) if plot is not None and ranks.rank == 0 else None
-        hook = hook_of(stepper)
-        schedulers = schedulers_of(optimizer, stepper)
+        own_schedulers = schedulers_of(members)
+        schedulers = [scheduler for own in own_schedulers for scheduler in own]
         if mode != "graph_and_exit" and any(isinstance(scheduler, KeyframeLR) for scheduler in schedulers):
             raise Refused(
                 "KeyframeLR's frames are fixed rates, and would overwrite the rate that is found",
@@ -85,16 +85,17 @@ def find_lr(
                 "Find the rate first, and build the chain from result.lr.",
             )
         # Under a chain the groups may show a warm-up's 0, or an override aimed at one of them.
-        full = list(hook._present().ratios) if hook and chained else peaks(stepper, schedulers)
+        full = list(hook._present().ratios) if hook and chained else peaks(members, own_schedulers)
         with ExitStack() as stack:
             if hook is not None:
                 stack.enter_context(hook._paused())
-            stack.enter_context(_undone_afterwards(model, [optimizer, stepper, scaler], schedulers, batches))
-            failure = _sweep(sweep, stepper, full, _repeated(batches), train_step, ranks)
+            others = [optimizer, *(member.holder() for member in members), scaler]
+            stack.enter_context(_undone_afterwards(model, others, schedulers, batches))
+            failure = _sweep(sweep, members, full, _repeated(batches), train_step, ranks)
 
     result, notes = sweep.result(strength, failure), []
     if result.lr is not None and mode != "graph_and_exit":
-        set_peak(stepper, [] if chained else schedulers, result.lr, full)
+        set_peak(members, [[] for _ in members] if chained else own_schedulers, result.lr, full)
         if hook is not None:
             hook._set_peak(result.lr)
         notes = _what_overrules(result.lr, hook, [] if chained else schedulers)
@@ -115,6 +116,25 @@ def find_lr(
     return result
 
 
+def _members_and_hook(optimizer: object) -> tuple[Members, Hook | None]:
+    """The optimizers in the order of their run, if they are attached."""
+    members = members_of(optimizer)
+    if any(member.engine_optimizer for member in members):
+        raise Refused(
+            "a DeepSpeed engine keeps copies of the weights, and counters, that lrd cannot put back",
+            "Find the rate before deepspeed.initialize, or in a run of its own without DeepSpeed.",
+        )
+    hook = next(filter(None, (hook_of(member.holder()) for member in members)), None)
+    if hook is None:
+        return members, None
+    if {id(member.holder()) for member in members} != {id(member.holder()) for member in hook._members}:
+        raise Refused(
+            "these are not the optimizers of one attached run, which has one peak rate for all of them",
+            "Pass the same optimizers to attach() and to find_lr().",
+        )
+    return hook._members, hook
+
+
 def _what_overrules(lr: float, hook: Hook | None, schedulers: list[LRScheduler]) -> list[str]:
     highest = [float(getattr(scheduler, "eta_min", 0)) for scheduler in schedulers]
     notes = []
@@ -132,30 +152,32 @@ def _what_overrules(lr: float, hook: Hook | None, schedulers: list[LRScheduler])
 
 def _sweep(
     sweep: Sweep,
-    optimizer: Optimizer,
+    members: Members,
     full: list[float],
     batches: Iterator[Batch],
     train_step: Callable[[Batch], SupportsFloat],
     ranks: Ranks,
 ) -> str | None:
     """Fill the sweep. Returns a reason not to trust it, if there is one."""
-    stepped = False
+    idle: dict[int, str | None] = {id(member.stepped()): member.name for member in members}
 
-    def before_step(*_: object) -> None:
-        nonlocal stepped
-        stepped = True
-        write_rates(optimizer, sweep.rate(sweep.updates), full)  # again: train_step may write its own
+    def before_step(optimizer: object, *_: object) -> None:
+        idle.pop(id(optimizer), None)
+        write_rates(members.param_groups, sweep.rate(sweep.updates), full)  # train_step may write its own
 
     batch = next(batches, _NO_BATCH)
     if not ranks.all(batch is not _NO_BATCH):
         where = "" if batch is _NO_BATCH else " on another rank"
         raise Refused(f"batches is empty{where}", "Pass a DataLoader, or a list of at least one batch.")
     with (
-        optimizer.register_step_pre_hook(uncompiled(before_step)),
+        ExitStack() as hooks,
         progress_bar(sweep, shown=ranks.rank == 0 and log.isEnabledFor(logging.INFO)) as advance,
     ):
+        for member in members:
+            stepped: Any = member.stepped()
+            hooks.enter_context(stepped.register_step_pre_hook(uncompiled(before_step)))
         while True:
-            write_rates(optimizer, sweep.rate(sweep.updates), full)
+            write_rates(members.param_groups, sweep.rate(sweep.updates), full)
             sweep.record(ranks.mean(_loss_value(train_step(batch))))
             advance()
             if sweep.finished:
@@ -166,7 +188,9 @@ def _sweep(
                     f"The batches ran out after {sweep.updates} of {sweep.steps} updates and could not be "
                     "started again. Pass a DataLoader or a list, not an iterator."
                 )
-    if not ranks.all(stepped) and sweep.best_rate is not None:
+    if not ranks.all(not idle) and sweep.best_rate is not None:
+        if names := ", ".join(filter(None, idle.values())):
+            return f"train_step never stepped {names}. It must call step() on each of the optimizers."
         return "train_step never made an update. It must call this optimizer's step()."
     return None
 
