@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import socket
 import sys
 from contextlib import suppress
@@ -57,6 +58,7 @@ class Endpoint:
     def __init__(self, address: str | None = None, key: str | os.PathLike[str] | None = None) -> None:
         self.address = address or os.environ.get("LRD_ENDPOINT") or f"ipc://{home() / SOCKET_NAME}"
         self.path = self.key = None
+        self.reached = self.address  # with the IP address that answered the last probe, in place of a name
         if self.address.startswith("ipc://"):
             self.path = Path(self.address.removeprefix("ipc://")).absolute()
             return
@@ -80,18 +82,37 @@ class Endpoint:
         """Raise unless something listens. ZMQ itself would wait in silence."""
         try:
             if self.path is None:
-                socket.create_connection(host_and_port(self.address), timeout=1.5).close()
+                # A name may have IPv4 and IPv6 addresses, or only one kind, and ZMQ would try just one.
+                with socket.create_connection(host_and_port(self.address), timeout=1.5) as connection:
+                    self.reached = tcp_address(*connection.getpeername()[:2])
             else:
                 _probe_unix(self.path)
         except (OSError, ValueError) as error:
             absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
             detail = "" if absent else f" ({getattr(error, 'strerror', None) or error})"
             remedy = (
-                "Start one with `lrd`, or for good with `lrctl service install`."
+                _under_another_name(self.path)
+                or "Start one with `lrd`, or for good with `lrctl service install`."
                 if self.path
                 else "Check LRD_ENDPOINT, and that `lrd --listen` runs there."
             )
             raise Unreachable(plain(f"no daemon answers at {self.address}{detail}"), remedy) from None
+
+
+def tcp_address(ip: str, port: int) -> str:
+    return f"tcp://[{ip}]:{port}" if ":" in ip else f"tcp://{ip}:{port}"
+
+
+def _under_another_name(path: Path) -> str | None:
+    """The default home names the host, so a host that is renamed loses sight of its daemon."""
+    if os.environ.get("LRD_HOME") or path.parent != home():
+        return None
+    # Other hosts' homes may lie there too, but a socket that takes a connection is on this host.
+    with suppress(OSError):
+        for other in filter(listens, path.parent.parent.glob(f"*/{SOCKET_NAME}")):
+            folder = shlex.quote(str(other.parent))
+            return plain(f"One runs under another name of this host. Run: export LRD_HOME={folder}")
+    return None
 
 
 def listens(path: Path) -> bool:
@@ -149,12 +170,12 @@ class ClientSocket:
         if kind == zmq.REQ:
             self.socket.req_relaxed = self.socket.req_correlate = 1
         if key := endpoint.key:
-            self.socket.ipv6 = "[" in endpoint.address
+            self.socket.ipv6 = "[" in endpoint.reached
             self.socket.curve_serverkey = key.server.encode()
             self.socket.curve_publickey = key.public.encode()
             self.socket.curve_secretkey = key.secret.encode()
             self._monitor = monitor(self.socket, _HANDSHAKES)
-        self.socket.connect(f"ipc://{self._path.name}" if self._path else endpoint.address)
+        self.socket.connect(f"ipc://{self._path.name}" if self._path else endpoint.reached)
 
     def check_key(self) -> None:
         """Raise if the daemon turned this client away, which ZMQ itself never reports."""

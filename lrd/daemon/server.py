@@ -139,6 +139,7 @@ class Server:
         self._registry.evict(time.time())
         self._transport.keep_bound()
         self._files.note_concerns()
+        self._registry.save()  # on a full disk, this is the only retry
 
     def _scan(self) -> None:
         self._watcher.watch(self._trainers.scan_files())

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shlex
 import sys
 from collections.abc import Iterator
 from importlib import metadata
@@ -13,7 +12,7 @@ import zmq
 
 from lrd import __version__
 from lrd._errors import LrdError, Refused, Unreachable
-from lrd._net.endpoint import SOCKET_NAME, Endpoint, home, listens
+from lrd._net.endpoint import Endpoint, home
 from lrd.control import Control
 from lrd.ctl.commands.options import json_option, print_json
 from lrd.ctl.host import checks
@@ -74,7 +73,7 @@ def _daemon(endpoint: Endpoint) -> tuple[Finding, Pong | None]:
     try:
         endpoint.probe()
     except Unreachable as absence:
-        return failed("daemon", absence.cause, _under_another_name() or absence.remedy), None
+        return failed("daemon", absence.cause, absence.remedy), None
     try:
         with Control() as control:
             pong = control._ping()
@@ -100,19 +99,6 @@ def _if_silent(endpoint: Endpoint) -> str:
     if stopped:
         return f"It is suspended (Ctrl-Z or SIGSTOP). Run: kill -CONT {pid}"
     return f"It is stuck, perhaps on a disk or on its log. Kill it (pid {pid}) and start it; nothing is lost."
-
-
-def _under_another_name() -> str | None:
-    """The default home names the host, so a host that is renamed loses sight of its daemon."""
-    if os.environ.get("LRD_HOME") or os.environ.get("LRD_ENDPOINT"):
-        return None
-    try:
-        other = next((path for path in home().parent.glob(f"*/{SOCKET_NAME}") if listens(path)), None)
-    except OSError:
-        return None
-    if other is None:
-        return None
-    return f"One runs under another name of this host. Run: export LRD_HOME={shlex.quote(str(other.parent))}"
 
 
 def _versions(pong: Pong | None) -> Finding:

@@ -11,7 +11,7 @@ import structlog
 import zmq
 
 from lrd._errors import Refused
-from lrd._net.endpoint import SOCKET_NAME, SocketPath, host_and_port
+from lrd._net.endpoint import SOCKET_NAME, SocketPath, host_and_port, tcp_address
 from lrd._net.keys import Keyring
 from lrd.daemon.net.gate import Gate
 from lrd.protocol import MAX_TRAINER_BYTES
@@ -143,11 +143,12 @@ class Transport:
         self.sockets += [*self._gate.sockets, remote]
         # A node that loses power never closes its connection.
         remote.tcp_keepalive, remote.tcp_keepalive_idle, remote.tcp_keepalive_intvl = 1, 60, 10
-        remote.ipv6 = ":" in host
         try:
-            if host != "*":  # ZMQ binds addresses, not host names
-                host = f"[{host}]" if ":" in host else socket.gethostbyname(host)
-            remote.bind(f"tcp://{host}:{port}")
+            if host != "*":  # ZMQ binds addresses, not host names. Of a name with both kinds, take IPv4
+                found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+                host = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+            remote.ipv6 = ":" in host
+            remote.bind(tcp_address(host, port))
         except (zmq.ZMQError, OSError, UnicodeError) as error:
             remedy = "Name an address of this host, and a free port."
             cause = zmq.strerror(error.errno) if isinstance(error, zmq.ZMQError) and error.errno else error
