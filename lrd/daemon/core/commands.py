@@ -11,7 +11,7 @@ from lrd._steering import stack
 from lrd._steering.held import past_step
 from lrd._text import quoted, rate_text
 from lrd.chain._door import Progress
-from lrd.daemon.core import predict
+from lrd.daemon.core import predict, slips
 from lrd.daemon.core.actions import action_commands, action_views
 from lrd.daemon.core.admission import check_additions, missing_ranks, override_id
 from lrd.daemon.core.draft import check_reason, draft_of
@@ -51,13 +51,14 @@ def needs_latest_update(run: Run, command: protocol.AnyCommand) -> bool:
     """Whether a report that is a second old could make the command do the wrong thing.
 
     In that second a window may have ended, which changes what `undo` means. The run may have passed the step
-    of `--at`. Or it may have used an identical command, so that this one is a second change and no repeat.
+    of `--at`, or fallen below a cooldown's `--to`. Or it may have used an identical command, so that this one
+    is a second change and no repeat.
     """
     if command.dry_run or isinstance(command, protocol.Undo):
         return True
     if not isinstance(command, protocol.Timed):
         return isinstance(command, protocol.Act) and command.at is not None
-    if command.at is not None:
+    if command.at is not None or (isinstance(command, protocol.Cooldown) and command.to):
         return True
     try:
         return bool(run.record.tickets) and draft_of(command).text == run.record.tickets[-1].text
@@ -105,6 +106,9 @@ def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stor
         check_additions(run, run.overrides, [override])
     then = action_commands.then_of(run, same.override if same else override, draft.then)
     notes = (*action_views.then_notes(then), *predict.superseding(run, override))
+    if draft.cools and same is None:
+        notes = (*slips.check_cooldown(run, run.overrides, override), *notes)
+    notes = (*slips.past_the_end(facts, override), *notes)
     if draft.schedule is not None:
         notes = (*notes, *stack.bind_followed(override.schedule, Progress()).buried())
         if "lr" not in draft.schedule:
@@ -149,7 +153,8 @@ def _withdraw(
     now: float,
 ) -> Stored | Reply:
     ending = list(run.live.values()) if target is None else [target]
-    notes: tuple[str, ...] = () if ending else ("there was no override to clear",)
+    notes = slips.endings([entry.override for entry in ending], dry_run=command.dry_run)
+    notes = notes or ("there was no override to clear",)
     if command.dry_run:
         ended = {entry.override.id for entry in ending}
         return predict.dry_run(run, [o for o in run.overrides if o.id not in ended], None, notes)

@@ -53,6 +53,7 @@ class OverrideDraft:
     group: int | str | None
     force: bool
     pinned: bool
+    cools: bool  # it was asked for as a cooldown
     reason: str | None
     then: Action | None
 
@@ -141,6 +142,7 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
         group=group,
         force=request.force,
         pinned=isinstance(request, protocol.Cooldown) or at is not None or duration is not None,
+        cools=isinstance(request, protocol.Cooldown),
         reason=check_reason(request.reason),
         then=then,
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from lrd._errors import Refused
+from lrd.daemon.core import slips
 from lrd.daemon.core.actions import action_commands
 from lrd.daemon.core.admission import check_additions, missing_ranks, override_id
 from lrd.daemon.core.run import Entry, Run
@@ -32,7 +33,14 @@ def put_in_force(
     if added:
         if record.facts.missing_ranks:
             raise Refused(missing_ranks(record.facts), "The file applies once they have.")
-        check_additions(run, [*(o for o in run.overrides if o.via == "socket"), *moved.values()], added)
+        kept = [*(o for o in run.overrides if o.via == "socket"), *moved.values()]
+        check_additions(run, kept, added)
+        cooldowns = [(line, o) for (line, _), o in zip(new, added, strict=True) if line.draft.cools]
+        for line, override in cooldowns[:10]:  # each takes a rehearsal of the whole stack
+            try:
+                slips.check_cooldown(run, [*kept, *added], override)
+            except Refused as refusal:
+                raise refusal._at(f"line {line.number}") from None
     if sum(line.draft.then is not None for line in lines) > MAX_ACTIONS:
         raise Refused("it holds more than the limit of 64 actions", "Remove some --then.")
     thens = [_then(run, line, override) for (line, _), override in zip(new, added, strict=True)]

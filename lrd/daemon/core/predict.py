@@ -1,8 +1,11 @@
 """What a command would do, said before any update has used it."""
 
+import math
+
 from lrd._steering import stack
 from lrd._steering.held import HeldOverrides
 from lrd._steering.outline import reported_baseline
+from lrd._steering.plan import Plan
 from lrd._text import rate_text
 from lrd.daemon.core.run import Run
 from lrd.protocol import Override, Reply
@@ -28,23 +31,60 @@ def dry_run(run: Run, overrides: list[Override], added: Override | None, notes: 
     """
     facts, baseline = run.record.facts, reported_baseline(run.record.facts)
     step = facts.step if added is None else stack.start_of(stack.placed(added, facts.step))
-    placed = [stack.placed(override, facts.step) for override in overrides]
-    held = HeldOverrides(baseline, step, placed)
-    held.adopt(placed, run.record.revision, step)
-    plan = held.advance(step, list(facts.scheduled), facts.peak)
-    beneath = list(facts.scheduled)
-    if baseline.chained:
-        beneath = [plan.rule(step) * ratio for ratio in baseline.present_ratios(beneath)]
+    held, plan, beneath = _rehearse(run, overrides, step, list(facts.scheduled))
     rates = plan.rates(step, beneath)
 
     drops = change.drop if (change := held.commit(step, "dry run")) else ()
-    notes = (*notes, *(f"the guard would end override {drop.id}" for drop in drops if drop.cause == "guard"))
+    notes = (*(f"the guard would end override {drop.id}" for drop in drops if drop.cause == "guard"), *notes)
     if rates != plan.rates(step, beneath, clamp=False):
         notes = (*notes, f"max_lr would clamp it to {rate_text(facts.max_lr)}")
     if added and (link := stack.hidden_by(added, plan.acting, baseline.schedule.answering(step), len(rates))):
         notes = (*notes, f"the {link} link would hide it")
     if step > facts.step:
         notes = (*notes, "the rate beneath it may have moved by then")
+    if added:
+        notes = (*course(added, step), *notes)
     lr, previous = stack.aimed_at(added, rates), stack.aimed_at(added, facts.lrs)
     move = f"at step {step:,} the rate would go {rate_text(previous)} -> {rate_text(lr)}"
     return Reply("dry_run", run.name, None, step, lr, previous, f"dry run: {move}. Nothing changed.", notes)
+
+
+def course(override: Override, start: int) -> list[str]:
+    """Where its ramp and its window end, if it begins at `start`."""
+    notes = []
+    if override.over and override.over > (override.duration or math.inf):
+        notes.append("its window ends before its ramp does")
+    elif override.over:
+        goal = {"set": rate_text(override.value), "scale": f"{override.value:g} times the rate beneath"}
+        last = start + override.over - 1
+        notes.append(f"it ramps to {goal.get(override.kind, 'the schedule')}, reached at step {last:,}")
+    if override.duration:
+        notes.append(f"its last update is step {start + override.duration - 1:,}")
+    return notes
+
+
+def rate_at_start(
+    run: Run, below: list[Override], added: Override, *, scheduler_at_peak: bool = False
+) -> float | None:
+    """Where a ramp on top of `below` would start. A chain's rate is known; a scheduler's is a guess."""
+    facts = run.record.facts
+    scheduled = list(facts.scheduled)
+    if scheduler_at_peak:
+        scheduled = [facts.peak * ratio for ratio in reported_baseline(facts).present_ratios(scheduled)]
+    step = max(facts.step, stack.start_of(stack.placed(added, facts.step)))
+    _, plan, beneath = _rehearse(run, below, step, scheduled)
+    return stack.aimed_at(added, plan.rates(step, beneath, clamp=False))
+
+
+def _rehearse(
+    run: Run, overrides: list[Override], step: int, scheduled: list[float]
+) -> tuple[HeldOverrides, Plan, list[float]]:
+    """A trainer's stack and plan at `step`, and the rates beneath its overrides."""
+    facts, baseline = run.record.facts, reported_baseline(run.record.facts)
+    placed = [stack.placed(override, facts.step) for override in overrides]
+    held = HeldOverrides(baseline, step, placed)
+    held.adopt(placed, run.record.revision, step)
+    plan = held.advance(step, scheduled, facts.peak)
+    if baseline.chained:
+        return held, plan, [plan.rule(step) * ratio for ratio in baseline.present_ratios(scheduled)]
+    return held, plan, scheduled

@@ -14,6 +14,7 @@ from lrd._steering import stack
 from lrd._steering.aims import Layout
 from lrd._text import plain, rate_text
 from lrd.daemon.core.actions import action_views
+from lrd.daemon.core.predict import course
 from lrd.daemon.core.run import Run, Ticket
 from lrd.protocol import Change, Override, Reply, refusal, refusal_in_drop
 
@@ -82,8 +83,8 @@ def _final_reply(run: Run, ticket: Ticket, change: Change, overrides: Mapping[st
     guarded = [drop for drop in change.drop if drop.cause == "guard" and drop.id != key][:10]
     notes = (
         *_each_optimizer(run, change),
-        *ticket.notes,
         *(f"the guard ended override {drop.id}: {drop.message}" for drop in guarded),
+        *ticket.notes,
     )
     reply = Reply("applied", run.name, ticket.override, change.step, lr, previous, notes=notes)
     if not ticket.adds:
@@ -103,6 +104,7 @@ def _final_reply(run: Run, ticket: Ticket, change: Change, overrides: Mapping[st
         return None
     if start > change.step:
         message = f"scheduled for step {start:,} (override {key})"
+        reply = replace(reply, notes=(*course(run.live[key].override, start), *notes))
         return replace(reply, outcome="scheduled", step=start, lr=None, previous_lr=lr, message=message)
     return replace(reply, step=start, previous_lr=None, message=f"applied at step {start:,} (override {key})")
 
@@ -137,15 +139,7 @@ def _outranked(run: Run, override: Override, link: str, lr: float | None) -> str
 def _remarks(
     run: Run, override: Override, change: Change, lr: float | None, previous: float | None
 ) -> list[str]:
-    remarks = []
-    if override.over and override.over > (override.duration or math.inf):
-        remarks.append("its window ends before its ramp does")
-    elif override.over:
-        goal = {"set": rate_text(override.value), "scale": f"{override.value:g} times the rate beneath"}
-        last = change.step + override.over - 1
-        remarks.append(f"it ramps to {goal.get(override.kind, 'the schedule')}, reached at step {last:,}")
-    if override.duration:
-        remarks.append(f"its last update is step {change.step + override.duration - 1:,}")
+    remarks = course(override, change.step)
     max_lr = run.record.facts.max_lr
     if change.clamped or (max_lr is not None and override.kind != "scale" and override.value > max_lr):
         remarks.append(f"max_lr clamps the rate to {rate_text(max_lr)}")

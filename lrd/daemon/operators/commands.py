@@ -88,7 +88,7 @@ class Commands:
 
     def _commit(self, run: Run, stored: commands.Stored) -> None:
         if stored.cleared_all and (retired := self._files.retire(run)):
-            stored.ticket.notes = (retired,)
+            stored.ticket.notes = (retired, *stored.ticket.notes)
         self._trainers.changed(run)
         self._registry.save()
 

@@ -81,7 +81,7 @@ def test_a_hung_mount_holds_up_only_its_own_files(host, stopped_daemon, tmp_path
     assert f"reading {path} has hung" in until(lambda: daemon.control.status("hung").problems)[0]
     assert hung.update() == 0.05
 
-    assert "does not answer" in hung.during(lambda: daemon.control.clear(run="hung")).notes[-1]
+    assert "does not answer" in hung.during(lambda: daemon.control.clear(run="hung")).notes[0]
     host.recover()
     until(lambda: "retired by clear" in "".join(daemon.control.status("hung").problems))
     assert hung.update() == 0.1

@@ -61,7 +61,7 @@ def test_a_dry_run_warns_of_the_guard_and_changes_nothing():
     steered.update()
     before = copy.deepcopy(vars(steered.run))
     reply = steered.send("clear", override=low, dry_run=True)
-    assert (reply.lr, reply.notes) == (1, (f"the guard would end override {scale}",))
+    assert (reply.lr, reply.notes[0]) == (1, f"the guard would end override {scale}")
     assert vars(steered.run) == before
 
 
