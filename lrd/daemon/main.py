@@ -12,6 +12,7 @@ import click
 from lrd._errors import LrdError
 from lrd._text import plain
 from lrd._version import __version__
+from lrd.daemon.outlets import settings
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -30,13 +31,16 @@ from lrd._version import __version__
     default="auto",
     help="auto is console on a terminal, else JSON.",
 )
+@settings.options
 @click.version_option(__version__, prog_name="lrd")
-def main(signals: Path | None, listen: str | None, log_format: str) -> None:
+def main(signals: Path | None, listen: str | None, log_format: str, **outlet_flags: Any) -> None:
     """Run the daemon that passes rate changes from lrctl and signal files to training runs.
 
     It stays in the foreground and logs to stderr. Its home is LRD_HOME, else ~/.local/state/lrd/HOSTNAME.
     `lrctl service install` sets it up under systemd.
     """
+    settings.hide_from_ps(outlet_flags["notify"])
+
     import structlog
 
     from lrd._net.endpoint import home
@@ -52,8 +56,9 @@ def main(signals: Path | None, listen: str | None, log_format: str) -> None:
     raise_open_file_limit()
     os.umask(0o077)
     try:
+        outlets = settings.read(**outlet_flags)
         with ExitStack() as cleanup:
-            Server(home(), (signals or home() / "signals").absolute(), listen, cleanup).serve()
+            Server(home(), (signals or home() / "signals").absolute(), listen, outlets, cleanup).serve()
     except (LrdError, OSError) as error:
         stream.write(f"error: {plain(str(error))}\n")
         sys.exit(1)

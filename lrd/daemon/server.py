@@ -18,9 +18,12 @@ from lrd import protocol
 from lrd._errors import Refused
 from lrd._text import quoted
 from lrd._version import __version__
+from lrd.daemon.core.run import Record
 from lrd.daemon.net.transport import Message, Peer, Transport
 from lrd.daemon.operators import Operators, failure
+from lrd.daemon.outlets.chosen import ChosenOutlets
 from lrd.daemon.outlets.log import log_event
+from lrd.daemon.outlets.settings import Settings
 from lrd.daemon.registry import Registry
 from lrd.daemon.signals.errands import Errands
 from lrd.daemon.signals.files import SignalFiles
@@ -47,8 +50,12 @@ _FILE_EVENT, _ERRAND_DONE = b"f", b"e"  # why another thread wakes the main loop
 class Server:
     """Builds the daemon's parts and runs them, on the main thread. Only `_wake` is called from another."""
 
-    def __init__(self, home: Path, signals: Path, listen: str | None, cleanup: ExitStack) -> None:
+    def __init__(
+        self, home: Path, signals: Path, listen: str | None, outlets: Settings, cleanup: ExitStack
+    ) -> None:
         self._home = home
+        # Closed last, so that the next daemon can have the home while the last notices go out.
+        self._outlets = cleanup.enter_context(closing(ChosenOutlets(outlets, self._record)))
         self._lock = cleanup.enter_context(closing(HomeLock(home)))
         self._journal = cleanup.enter_context(closing(Journal(home / JOURNAL_NAME)))
         self._transport = cleanup.enter_context(closing(Transport(home, listen)))
@@ -57,9 +64,12 @@ class Server:
         self._errands = Errands(partial(self._wake, _ERRAND_DONE))
         self._watcher = Watcher(signals, partial(self._wake, _FILE_EVENT), self._errands)
         self._files = SignalFiles(signals, self._errands)
-        self._registry = Registry(self._journal, time.time(), outlets=[log_event])
+        self._registry = Registry(self._journal, time.time(), outlets=[log_event, self._outlets.hear])
+        self._outlets.serve_metrics(lambda: self._registry.named, cleanup)
         self._trainers = Trainers(self._registry, self._files, self._transport.send)
-        self._operators = Operators(self._registry, self._trainers, self._files, self._describe)
+        self._operators = Operators(
+            self._registry, self._trainers, self._files, self._describe, self._outlets.describe
+        )
         self._notifier = Notifier()
         self._stopping = self._routine = False
         self._tick_at = self._scanned = self._fed = 0.0
@@ -140,6 +150,11 @@ class Server:
         self._transport.keep_bound()
         self._files.note_concerns()
         self._registry.save()  # on a full disk, this is the only retry
+        self._outlets.tick()
+
+    def _record(self, lineage: str) -> Record | None:
+        run = self._registry.by_lineage(lineage)
+        return run.record if run else None
 
     def _scan(self) -> None:
         self._watcher.watch(self._trainers.scan_files())

@@ -39,6 +39,7 @@ from lrd.protocol.codec import (
     is_from_trainer,
     is_refusal,
 )
+from lrd.protocol.outlets import Outlets, OutletStatus
 from lrd.protocol.refusals import refusal, refusal_in_drop, refusal_in_reply, refusal_text, refusing_drop
 from lrd.protocol.requests import (
     Act,
@@ -56,6 +57,7 @@ from lrd.protocol.requests import (
     GetCurve,
     GetExport,
     GetHistory,
+    GetOutlets,
     GetPath,
     GetRuns,
     GetStatus,
@@ -149,6 +151,7 @@ __all__ = [
     "GetCurve",
     "GetExport",
     "GetHistory",
+    "GetOutlets",
     "GetPath",
     "GetRuns",
     "GetStatus",
@@ -161,6 +164,8 @@ __all__ = [
     "Mark",
     "Note",
     "Outcome",
+    "OutletStatus",
+    "Outlets",
     "Outline",
     "Override",
     "OverrideStatus",

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 
 from lrd._errors import Refused
 
-CAPABILITIES: tuple[str, ...] = ("note", "pages")  # what this release can do beyond 0.1.0
+CAPABILITIES: tuple[str, ...] = ("note", "outlets", "pages")  # what this release can do beyond 0.1.0
 
 # Other unknown fields are ignored. These change what a request means: without its `knob`, a request to set
 # the weight decay would set the rate.

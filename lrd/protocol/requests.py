@@ -154,6 +154,10 @@ class Note(Question, tag="note", kw_only=True):
         return ("note",)
 
 
+class GetOutlets(Question, tag="outlets", kw_only=True):
+    test: bool = False  # first give each of them a test notice
+
+
 class Forget(Question, tag="forget"):
     pass
 
@@ -162,6 +166,6 @@ AnyTimed: TypeAlias = Set | Scale | Cooldown | Follow
 AnyAct: TypeAlias = Save | Stop | Pause | Unpause | Do
 AnyCommand: TypeAlias = AnyTimed | Undo | Clear | AnyAct
 AnyQuestion: TypeAlias = (
-    Ping | GetStatus | GetRuns | GetHistory | GetPath | GetCurve | GetExport | Forget | Note
+    Ping | GetStatus | GetRuns | GetHistory | GetPath | GetCurve | GetExport | GetOutlets | Forget | Note
 )
 AnyRequest: TypeAlias = AnyCommand | AnyQuestion

@@ -37,6 +37,7 @@ class Hello(FromTrainer, tag="hello", kw_only=True):
     ended: dict[str, int] | None = None  # as in `_steering.endings`. Release 0.1.0 sends none
     retired: str | None = None  # the digest of a signal file that a `clear` took out of force
     family: str | None = None  # the lineage that first had this name, if the run has forked since
+    host: str = ""  # its name, for notices. Release 0.1.0 sends none
     named: bool = False  # the name came from run= or LRD_RUN
     weights_only: bool = False  # it starts past step 0 with no lrd state, so its lineage is a guess
     agenda: Agenda | None = None

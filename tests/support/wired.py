@@ -24,7 +24,7 @@ class WiredDaemon:
         self.journal._database.execute("PRAGMA synchronous = OFF")
         self.registry, files = Registry(self.journal, time.time()), SignalFiles(self.folder)
         self.trainers = Trainers(self.registry, files, lambda peer, body: self.connection.take(body))
-        self.operators = Operators(self.registry, self.trainers, files, describe=None)
+        self.operators = Operators(self.registry, self.trainers, files, describe=None, describe_outlets=None)
         if self.connection is not None:
             self.connection.connect()
 

@@ -15,20 +15,23 @@ from lrd._errors import LrdError, Refused, Unreachable
 from lrd._net.endpoint import Endpoint, home
 from lrd.control import Control
 from lrd.ctl.commands.options import json_option, print_json
-from lrd.ctl.host import checks
+from lrd.ctl.host import checks, notices
 from lrd.ctl.host.checks import RESTART, Finding, failed, passed
 from lrd.daemon.store.home import LOCK_NAME, lock_holder
 from lrd.protocol import Pong
 
 
 @click.command()
+@click.option(
+    "--test-notice", is_flag=True, help="Have the daemon send a test to each of its URLs and programs."
+)
 @json_option
-def doctor(as_json: bool) -> None:
-    """Check the daemon, versions, socket, permissions, journal and file watching.
+def doctor(test_notice: bool, as_json: bool) -> None:
+    """Check the daemon, versions, socket, permissions, journal, file watching and notices.
 
     Each failure comes with its remedy, and makes the exit status 1. It repairs nothing.
     """
-    findings = list(_examine())
+    findings = list(_examine(test_notice))
     if as_json:
         print_json(findings)
     else:
@@ -46,7 +49,7 @@ def _show(finding: Finding) -> None:
         click.echo(f"{'':21}{finding.remedy}")
 
 
-def _examine() -> Iterator[Finding]:
+def _examine(test_notice: bool) -> Iterator[Finding]:
     try:
         endpoint = Endpoint()
     except Refused as refusal:
@@ -67,6 +70,7 @@ def _examine() -> Iterator[Finding]:
         yield from checks.hearsay(pong)
     for problem in pong.signal_problems if pong else ():
         yield failed("signal file", problem, "`lrctl path --run NAME` prints the file that a run obeys.")
+    yield from notices.examine(pong, test_notice)
 
 
 def _daemon(endpoint: Endpoint) -> tuple[Finding, Pong | None]:

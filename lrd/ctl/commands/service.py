@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,6 +12,7 @@ from lrd._errors import Refused
 from lrd._net.endpoint import SOCKET_NAME, home, host_and_port, listens
 from lrd._text import plain
 from lrd.ctl.host import unit
+from lrd.daemon.outlets import courier, settings
 
 _SYSTEMCTL_SECONDS = 120  # longer than systemd's own limit on a start
 _LINGERING = """
@@ -39,11 +41,13 @@ def service() -> None:
 @click.option(
     "--signals", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Passed on to lrd."
 )
+@settings.options
 @click.option("--dry-run", is_flag=True, help="Print the unit, and change nothing.")
-def install(listen: str | None, signals: Path | None, dry_run: bool) -> None:
+def install(listen: str | None, signals: Path | None, dry_run: bool, **outlet_flags: Any) -> None:
     """Write the user unit lrd.service for this installation, enable it and start it.
 
     If LRD_HOME is set, the unit gets it too. An earlier unit that differs is kept beside the new one.
+    URLs go into a private file, never into the unit. The other flags are passed on to lrd.
     """
     arguments = []
     if listen is not None:
@@ -51,16 +55,42 @@ def install(listen: str | None, signals: Path | None, dry_run: bool) -> None:
         arguments += ["--listen", listen]
     if signals is not None:
         arguments += ["--signals", str(signals.absolute())]
+    outlets = settings.read(**outlet_flags)
+    courier.destinations(outlets)  # a bad URL is refused now, not in a loop of restarts
+    for warning in outlets.warnings:
+        click.echo(f"warning: {warning}", err=True)
+    arguments += _outlet_arguments(outlets, outlet_flags)
     # The default home stays out of the unit: it names the host, and hosts may share ~/.config.
     text = unit.render(arguments, home() if os.environ.get("LRD_HOME") else None)
     if dry_run:
         return click.echo(text, nl=False)
-    changed = _put_in_place(text)
+    changed = _keep_urls(outlets.given_urls) | _put_in_place(text)
     if why := _systemctl("daemon-reload"):
         click.echo(_NO_SYSTEMD.format(why=why, command=shlex.join(["lrd", *arguments])))
     else:
         _enable(restart=changed)
     return click.echo(_LINGERING)
+
+
+def _outlet_arguments(outlets: settings.Settings, flags: dict[str, Any]) -> list[str]:
+    files = [*([unit.urls_file()] if outlets.given_urls else []), *outlets.url_files]
+    pairs = [("--notify-file", str(path)) for path in files]
+    pairs += [("--on-event", str(path)) for path in outlets.programs]
+    pairs += [(f"--{name.replace('_', '-')}", flags[name]) for name in ("events", "cool_off", "metrics")]
+    return [word for pair in pairs if pair[1] is not None for word in pair]
+
+
+def _keep_urls(urls: tuple[str, ...]) -> bool:
+    """True if they are new, so that the daemon must restart to read them."""
+    path, text = unit.urls_file(), "".join(f"{url}\n" for url in urls)
+    try:
+        if not urls or unit.holds(path, text):
+            return False
+        kept = unit.write(path, text, mode=0o600)
+    except OSError as error:
+        raise Refused(f"cannot write {path}: {error.strerror}", "Name a file with --notify-file.") from None
+    click.echo(plain(f"Wrote the URLs to {path}." + (f" The earlier ones are in {kept}." if kept else "")))
+    return True
 
 
 def _put_in_place(text: str) -> bool:

@@ -18,9 +18,12 @@ _BY_WAY_OF_SH = ["/bin/sh", "-c", 'exec "$0" "$@"']
 
 
 def destination() -> Path:
-    config = Path(os.environ.get("XDG_CONFIG_HOME", ""))
-    config = config if config.is_absolute() else Path(os.path.expanduser("~/.config"))  # noqa: PTH111
-    return config / "systemd" / "user" / NAME
+    return _config() / "systemd" / "user" / NAME
+
+
+def urls_file() -> Path:
+    """Every user can read a unit, so the URLs of notices lie apart from it."""
+    return _config() / "lrd" / "service-urls"
 
 
 def render(arguments: list[str], home: Path | None) -> str:
@@ -43,16 +46,17 @@ def holds(path: Path, text: str) -> bool:
     return path.is_file() and path.read_bytes() == text.encode()
 
 
-def write(path: Path, text: str) -> Path | None:
-    """Returns the name under which the earlier unit is kept, if there was one."""
+def write(path: Path, text: str, mode: int = 0o644) -> Path | None:
+    """Returns the name under which the earlier file is kept, if there was one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft, kept = path.with_name(f".{path.name}.{os.getpid()}"), None
     try:
+        draft.touch(mode)
         with draft.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        draft.chmod(0o644)  # systemd warns of any other mode
+        draft.chmod(mode)  # whatever the umask: systemd warns of a unit that is not 0644
         if os.path.lexists(path):
             names = (path.with_name(f"{path.name}.before-{number}") for number in count(1))
             kept = path.rename(next(name for name in names if not os.path.lexists(name)))
@@ -60,6 +64,11 @@ def write(path: Path, text: str) -> Path | None:
     finally:
         draft.unlink(missing_ok=True)
     return kept
+
+
+def _config() -> Path:
+    config = Path(os.environ.get("XDG_CONFIG_HOME", ""))
+    return config if config.is_absolute() else Path(os.path.expanduser("~/.config"))  # noqa: PTH111
 
 
 def _shipped() -> Path:

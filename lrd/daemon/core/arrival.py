@@ -55,6 +55,7 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], now: float, *, b
         _note_start(run, hello, now)
     record.session, record.serial, record.process = hello.session, hello.serial, hello.process
     record.head, record.registered, record.capabilities = hello.head, now, hello.capabilities
+    record.host = hello.host[:255]
     record.lacks_past = hello.weights_only and hello.head is None
     action_reports.register(run, hello, resumed, now)
     reports.hear(run, hello.facts, now)

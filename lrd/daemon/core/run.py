@@ -119,6 +119,7 @@ class Record(Struct, omit_defaults=True):
     actions: dict[str, Planned] = {}
     spent_actions: dict[str, str] = {}  # the id of each recent one that is over -> how it ended
     finished_cooldowns: list[str] = []  # the overrides that have reached their `--then stop`
+    host: str = ""  # of the trainer that last said hello
 
 
 @dataclass(frozen=True)

@@ -124,3 +124,17 @@ def test_systemd_reads_awkward_paths_as_they_were_given(account, name):
     command = [program, *(word.replace("$$", "$") for word in arguments)]
     assert command[-5:] == [f"{folder}/lrd", *words]
     assert run(*command, "--version").stdout.startswith("lrd, version")
+
+
+def test_urls_go_into_a_private_file_and_the_other_alert_flags_into_the_unit(account):
+    urls = account.root / ".config" / "lrd" / "service-urls"
+    flags = ["--on-event", "systemctl", "--events", "lost", "--cool-off", "1h", "--metrics", "127.0.0.1:9733"]
+    refused, calls = account.install("--notify", "nonesuch://SECRET")
+    assert (refused.returncode, calls, urls.exists()) == (1, [], False)
+    for url in "json://127.0.0.1:1/SECRET", "json://127.0.0.1:1/NEW-SECRET":
+        result, calls = account.install(*flags, LRD_NOTIFY=url)
+        assert calls[-1] == "restart lrd.service"  # the second time, for the URL alone
+        assert (urls.read_text(), urls.stat().st_mode & 0o777) == (f"{url}\n", 0o600)
+        assert "SECRET" not in account.unit.read_text() + result.stdout + refused.stderr
+    flags[1] = str(account.root / "mock" / "systemctl")
+    assert f"lrd --notify-file {urls} {' '.join(flags)}\n" in account.unit.read_text()

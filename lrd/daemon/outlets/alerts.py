@@ -1,0 +1,107 @@
+"""The outlet that tells people and programs: which events, how often, and by which couriers."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TypeAlias
+
+from lrd._net.endpoint import home
+from lrd._net.process import is_alive
+from lrd.daemon.core.run import News, Record
+from lrd.daemon.outlets import notice
+from lrd.daemon.outlets.courier import Courier
+from lrd.daemon.outlets.notice import Notice, Origin
+from lrd.daemon.outlets.settings import RESCUE, Settings
+from lrd.protocol import OutletStatus
+
+_LAST_SECONDS = 3.0  # how long a daemon that is stopping waits for its last notices
+_TROUBLES = "diverged", "non_finite", "stalled"
+_BY_RESCUE = "applied", "outranked", "refused", "ended"
+
+FindRecord: TypeAlias = Callable[[str], Record | None]  # by lineage
+
+
+@dataclass
+class _CoolOff:
+    ends: float
+    held: Notice | None = None  # the latest of those that came meanwhile
+    record: Record | None = None  # of its run, as that stands now
+    count: int = 0
+
+
+class Alerts:
+    """Picks events, and hands their notices to the couriers. Only the main thread uses it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        couriers: Sequence[Courier],
+        find: FindRecord,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._settings, self._couriers, self._find, self._clock = settings, couriers, find, clock
+        self._origin = Origin(socket.gethostname(), str(home()) if os.environ.get("LRD_HOME") else None)
+        self._cool_offs: dict[tuple[str, str, bool], _CoolOff] = {}
+
+    def hear(self, news: News) -> None:
+        wanted = self._settings.events
+        by_rescue = news.name in _BY_RESCUE and str(news.event.via) == RESCUE
+        if news.name not in wanted and not (by_rescue and RESCUE in wanted):
+            return
+        if (record := self._find(news.event.lineage)) is None:
+            return
+        told = notice.about(news, record, self._host(record), self._origin)
+        key = news.run, news.name, by_rescue
+        if cool_off := self._cool_offs.get(key):
+            cool_off.held, cool_off.record, cool_off.count = told, record, cool_off.count + 1
+        else:
+            self._tell(key, told)
+
+    def tick(self) -> None:
+        """A cool-off only postpones: a run that is requeued and dies again must not go unheard."""
+        now = self._clock()
+        for key in [key for key, cool_off in self._cool_offs.items() if cool_off.ends <= now]:
+            self._release(key)
+
+    def test(self) -> None:
+        told = notice.test(self._origin, datetime.now(UTC).isoformat(timespec="milliseconds"))
+        for courier in self._couriers:
+            courier.take(told)
+
+    def statuses(self) -> list[OutletStatus]:
+        return [courier.status() for courier in self._couriers]
+
+    def close(self) -> None:
+        for key in list(self._cool_offs):
+            self._release(key)
+        for courier in self._couriers:
+            courier.hurry()
+        give_up = time.monotonic() + _LAST_SECONDS
+        for courier in self._couriers:
+            courier.close(give_up)
+
+    def _release(self, key: tuple[str, str, bool]) -> None:
+        cool_off = self._cool_offs.pop(key)
+        if cool_off.held and cool_off.record and not _is_over(key[1], cool_off.record):
+            self._tell(key, notice.repeated(cool_off.held, cool_off.count))
+
+    def _tell(self, key: tuple[str, str, bool], told: Notice) -> None:
+        if self._settings.cool_off:
+            self._cool_offs[key] = _CoolOff(self._clock() + self._settings.cool_off)
+        for courier in self._couriers:
+            courier.take(told)
+
+    def _host(self, record: Record) -> str | None:
+        """A trainer of release 0.1.0 does not name its host, but a local one can be recognised."""
+        if record.host:
+            return record.host
+        return self._origin.host if record.process and is_alive(record.process) is not None else None
+
+
+def _is_over(event: str, record: Record) -> bool:
+    if event == "lost":
+        return record.state != "lost"
+    return event in _TROUBLES and event not in record.troubles

@@ -1,0 +1,60 @@
+"""The outlets that the flags ask for, as one part of the server. The others are not even imported."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
+
+import structlog
+
+from lrd.daemon.core.run import News, Record, Run
+from lrd.daemon.outlets.settings import Settings
+from lrd.protocol import Outlets
+
+if TYPE_CHECKING:
+    from lrd.daemon.outlets.alerts import Alerts
+    from lrd.daemon.outlets.metrics import Page
+
+log = structlog.get_logger()
+
+
+class ChosenOutlets:
+    """Only the main thread uses it. `find` gives a lineage's record."""
+
+    def __init__(self, settings: Settings, find: Callable[[str], Record | None]) -> None:
+        self._settings = settings
+        self._alerts: Alerts | None = None
+        self._metrics: Page | None = None
+        for warning in settings.warnings:
+            log.warning("outlet_warning", message=warning)
+        if settings.urls or settings.programs:
+            from lrd.daemon.outlets import alerts, courier
+
+            couriers = [courier.Courier(destination) for destination in courier.destinations(settings)]
+            self._alerts = alerts.Alerts(settings, couriers, find)
+
+    def serve_metrics(self, runs: Callable[[], Sequence[Run]], cleanup: ExitStack) -> None:
+        """Once the home is ours: a second daemon should hear of the first, not of a port in use."""
+        if self._settings.metrics:
+            from lrd.daemon.outlets import metrics
+
+            self._metrics = metrics.Page(runs)
+            cleanup.enter_context(closing(metrics.MetricsServer(*self._settings.metrics, self._metrics)))
+
+    def hear(self, news: News) -> None:
+        if self._alerts:
+            self._alerts.hear(news)
+
+    def tick(self) -> None:
+        if self._alerts:
+            self._alerts.tick()
+        if self._metrics:
+            self._metrics.refresh()
+
+    def describe(self, test: bool) -> Outlets:
+        if self._alerts and test:
+            self._alerts.test()
+        return Outlets(self._alerts.statuses() if self._alerts else [])
+
+    def close(self) -> None:
+        if self._alerts:
+            self._alerts.close()

@@ -1,0 +1,166 @@
+"""Prometheus' /metrics. Imported only if `lrd --metrics` is given."""
+
+import math
+import socket
+import socketserver
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from http.server import BaseHTTPRequestHandler
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from lrd._errors import Refused
+from lrd._text import plain
+from lrd.daemon.core import views
+from lrd.daemon.core.run import Run
+from lrd.protocol import Health, Liveness, RunSummary
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_MAX_CONNECTIONS = 16  # each takes a thread and a descriptor, and ZMQ aborts when descriptors run out
+_FRESH_SECONDS = 0.5
+# Writing the page for thousands of runs takes a while. By default the main thread would wait 5 ms for
+# Python's lock after each of its system calls.
+_SWITCH_SECONDS = 0.0002
+
+
+def _recorded(run: RunSummary) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in run.metrics.items()}
+
+
+# Name -> (help, a run's value). None leaves the run out.
+_GAUGES: dict[str, tuple[str, Callable[[RunSummary], float | None]]] = {
+    "lrd_step": ("Updates made.", lambda run: run.step),
+    "lrd_total_steps": ("Updates planned.", lambda run: run.total_steps),
+    "lrd_learning_rate": ("The fastest group's rate in the last update.", lambda run: run.lr),
+    "lrd_loss": ("The latest loss; NaN if it is not finite.", lambda run: _recorded(run).get("loss")),
+    "lrd_grad_norm": ("The latest gradient norm.", lambda run: _recorded(run).get("grad_norm")),
+    "lrd_step_seconds": ("The recent time for one update.", lambda run: run.step_seconds or None),
+    "lrd_ranks": ("Processes in the run.", lambda run: run.ranks),
+    "lrd_overrides": ("Overrides that have not ended.", lambda run: run.overrides),
+}
+# Name -> (help, a second label, a run's value for each value of that label)
+_LABELLED: dict[str, tuple[str, str, Callable[[RunSummary], Mapping[str, float]]]] = {
+    "lrd_state": (
+        "1 for the run's state, else 0.",
+        "state",
+        lambda run: {state: run.state == state for state in get_args(Liveness)},
+    ),
+    "lrd_health": (
+        "1 for the run's health, else 0.",
+        "health",
+        lambda run: {health: run.health == health for health in get_args(Health)},
+    ),
+    "lrd_recorded": (
+        "The latest value of each other name given to hook.record.",
+        "name",
+        lambda run: {
+            name: value for name, value in _recorded(run).items() if name not in ("loss", "grad_norm")
+        },
+    ),
+}
+
+
+class Page(Collector):
+    """The text of /metrics. The main thread calls `refresh`, and the scrapes' threads call `text`.
+
+    Those only read a run's record, whose facts are replaced whole, so the main thread takes no lock.
+    """
+
+    def __init__(self, list_runs: Callable[[], Sequence[Run]]) -> None:
+        self._list_runs, self._runs = list_runs, list_runs()
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._writing = threading.Lock()
+        self._text, self._written = b"", -math.inf
+
+    def refresh(self) -> None:
+        self._runs = self._list_runs()
+
+    def text(self) -> bytes:
+        with self._writing:
+            if time.monotonic() - self._written > _FRESH_SECONDS:
+                self._text, self._written = generate_latest(self._registry), time.monotonic()
+            return self._text
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        now = time.time()
+        runs = {run.name: views.summary(run.record, len(run.live), now) for run in self._runs}.values()
+        family = GaugeMetricFamily(
+            "lrd_last_update_timestamp_seconds", "When the last update was made.", labels=["run"]
+        )
+        for run in runs:
+            family.add_metric([run.run], round(now - (run.seconds_since_update or 0.0), 3))
+        yield family
+        for name, (meaning, read) in _GAUGES.items():
+            family = GaugeMetricFamily(name, meaning, labels=["run"])
+            for run in runs:
+                if (value := read(run)) is not None:
+                    family.add_metric([run.run], value)
+            yield family
+        for name, (meaning, label, read_each) in _LABELLED.items():
+            family = GaugeMetricFamily(name, meaning, labels=["run", label])
+            for run in runs:
+                for key, value in read_each(run).items():
+                    family.add_metric([run.run, plain(key)], value)
+            yield family
+
+
+class MetricsServer(socketserver.ThreadingTCPServer):
+    """Answers each scrape on a thread of its own. prometheus-client's server sets no limit on those."""
+
+    daemon_threads = allow_reuse_address = True
+
+    def __init__(self, host: str, port: int, page: Page) -> None:
+        self.page = page
+        self._seats = threading.Semaphore(_MAX_CONNECTIONS)
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), _Scrape)
+        except (OSError, UnicodeError, TypeError) as error:
+            cause = f"cannot serve metrics on {host}:{port}: {getattr(error, 'strerror', error)}"
+            raise Refused(cause, "Give --metrics an address of this host, and a free port.") from None
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        threading.Thread(target=self.serve_forever, args=[3600], name="metrics", daemon=True).start()
+
+    def close(self) -> None:
+        """Frees the port for the next daemon, and waits for no scrape."""
+        self.socket.shutdown(socket.SHUT_RDWR)  # wakes `serve_forever`, which otherwise sleeps for an hour
+        self.shutdown()
+        self.server_close()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._seats.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().finish_request(request, client_address)
+        except OSError:
+            pass  # the scraper hung up
+        finally:
+            self._seats.release()
+
+
+class _Scrape(BaseHTTPRequestHandler):
+    """One connection. Any method but GET is refused by the base class."""
+
+    server: MetricsServer
+    timeout = 5
+
+    def do_GET(self) -> None:
+        if self.path.partition("?")[0] != "/metrics":
+            return self.send_error(404, "The metrics are at /metrics")
+        text = self.server.page.text()
+        self.send_response(200)
+        self.send_header("Content-Type", _CONTENT_TYPE)
+        self.send_header("Content-Length", str(len(text)))
+        self.end_headers()
+        self.wfile.write(text)
+        return None
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        pass

@@ -1,0 +1,152 @@
+"""What a notice says: JSON for a program, and words for a person."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec.structs import asdict
+
+from lrd._text import plain, rate_text
+from lrd.daemon.core import health
+from lrd.daemon.core.run import News, Record
+from lrd.protocol import Event
+
+Severity = Literal["info", "success", "warning", "failure"]  # Apprise's names, from the least grave
+
+_SEVERITIES: tuple[Severity, ...] = ("info", "success", "warning", "failure")
+_TOLD_IN_FULL = 3  # in a message that joins several notices
+_LISTED = 30
+_MAX_TEXT = 1000
+# Where a chat service would see the start of a mention, a tag, an entity or a link's target.
+_MARKUP = re.compile(r"(?<=[@<&])(?=\S)|(?<=\])(?=[(\[:])")
+
+
+@dataclass(frozen=True)
+class _Wording:
+    verb: str
+    severity: Severity
+    advice: str = ""  # for an event whose own message gives none
+    command: str = "status"
+
+
+# Any other event is told by its name.
+_WORDINGS = {
+    "diverged": _Wording("has diverged", "failure"),
+    "non_finite": _Wording("is NaN or infinite", "failure"),
+    "stalled": _Wording("has stalled", "failure"),
+    "lost": _Wording(
+        "is lost", "failure", "Read the job's own output. If it has died, resume it from its last checkpoint."
+    ),
+    "finished": _Wording("has finished", "success", command="history"),
+    "recovered": _Wording("has recovered", "success"),
+    "spike": _Wording("had a spike", "warning"),
+    "skipped": _Wording("skipped an update", "warning", command="history"),
+    "rewound": _Wording("was rewound", "warning", command="history"),
+}
+
+
+@dataclass(frozen=True)
+class Notice:
+    title: str
+    body: str
+    severity: Severity
+    fields: dict[str, Any]  # the event and its run, for a program
+
+    @property
+    def is_test(self) -> bool:
+        return bool(self.fields["event"] == "test")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the daemon runs, and so where a person can use `lrctl`."""
+
+    host: str
+    home: str | None = None  # unless it is the default
+
+    def lrctl(self, *words: str) -> str:
+        return plain(f"LRD_HOME={shlex.quote(self.home)} " if self.home else "") + " ".join(["lrctl", *words])
+
+
+def about(news: News, record: Record, host: str | None, origin: Origin) -> Notice:
+    """`host` is the trainer's, if that is known."""
+    event, facts = news.event, record.facts
+    wording = _wording(event)
+    where = f" on {_inert(host)}" if host else ""
+    when = "" if event.step is None else f" at step {event.step:,}"
+    loss, lr = facts.metrics.get("loss"), max(facts.lrs, default=None)
+    pid = record.process.pid if record.process else None
+    standing = [
+        f"{datetime.fromisoformat(event.time).astimezone():%a %H:%M:%S %Z}: step {facts.step:,}"
+        + (f" of {facts.total_steps:,}" if facts.total_steps else ""),
+        "" if "loss" not in facts.metrics else "loss not finite" if loss is None else f"loss {loss:.4g}",
+        "" if lr is None else f"rate {rate_text(lr)}",
+        "" if pid is None else f"pid {pid}",
+    ]
+    command = origin.lrctl(wording.command, "--run", news.run)
+    lines = [_details(event), wording.advice, ", ".join(filter(None, standing)) + "."]
+    title = f"{news.run}{where} {wording.verb}{when}"
+    body = "\n".join([*filter(None, lines), f"On {origin.host}, try: {command}"])
+    run = {"host": host, "pid": pid, "state": record.state, "health": health.of(record), "loss": loss}
+    fields = {"run": news.run, **asdict(event), **run, "daemon_host": origin.host, "repeats": 0}
+    return Notice(title, body, wording.severity, fields)
+
+
+def repeated(notice: Notice, times: int) -> Notice:
+    """The last of `times` alike that a cool-off held back."""
+    note = f"It happened {'once more' if times == 1 else f'{times:,} more times'} since the last notice."
+    return Notice(notice.title, f"{note}\n{notice.body}", notice.severity, notice.fields | {"repeats": times})
+
+
+def test(origin: Origin, time: str) -> Notice:
+    body = "Somebody ran lrctl doctor --test-notice. Notices about runs will arrive here too."
+    run = dict.fromkeys(["host", "pid", "state", "health", "loss"])
+    event = asdict(Event(time, "test", "", message=body))
+    fields = {"run": None, **event, **run, "daemon_host": origin.host, "repeats": 0}
+    return Notice(f"A test from lrd on {origin.host}", body, "info", fields)
+
+
+def joined(notices: Sequence[Notice]) -> Notice:
+    """One message for many, the gravest first: a node that dies must not ring a phone once for each run."""
+    first, *others = ordered = sorted(notices, key=lambda notice: -_SEVERITIES.index(notice.severity))
+    if not others:
+        return first
+    parts = [f"{notice.title}\n{notice.body}" for notice in ordered[:_TOLD_IN_FULL]]
+    rest = [notice.title for notice in ordered[_TOLD_IN_FULL:_LISTED]]
+    if len(ordered) > _LISTED:
+        rest.append(f"and {len(ordered) - _LISTED:,} more, which lrctl runs lists")
+    body = "\n\n".join([*parts, "\n".join(rest)]).strip()
+    return Notice(f"{first.title}, and {len(others):,} more", body, first.severity, first.fields)
+
+
+def _wording(event: Event) -> _Wording:
+    if event.event in _WORDINGS:
+        return _WORDINGS[event.event]
+    if str(event.via) == "rescue":
+        return _Wording(f"had a rescue's override {event.event}", "warning")
+    return _Wording(f"reports {event.event}", "info", command="history")
+
+
+def _details(event: Event) -> str:
+    moved = event.lr is not None and event.previous_lr is not None
+    parts = [
+        event.text or event.action,
+        f"the rate went from {rate_text(event.previous_lr)} to {rate_text(event.lr)}" if moved else None,
+        event.author and f"by {event.author}",
+        event.reason and f'"{event.reason}"',
+        event.message,
+        event.result,
+    ]
+    text = ", ".join(_inert(part) for part in parts if part)
+    return text and text.removesuffix(".") + "."
+
+
+def _inert(text: str) -> str:
+    """Apprise escapes text for services that take HTML or Markdown, but some act on markup in plain text too.
+
+    A space of no width after the @ of @channel leaves it readable, and wakes nobody.
+    """
+    return _MARKUP.sub("\u200b", plain(text[:_MAX_TEXT]))
