@@ -10,6 +10,7 @@ from lrd._text import plain
 from lrd.chain import Chain
 from lrd.protocol import run_name
 from lrd_client._hook import Hook, hook_of
+from lrd_client._run import settings
 from lrd_client._run.arguments import checked, checked_chain
 from lrd_client._run.options import Options
 from lrd_client._torch.members import members_of
@@ -23,6 +24,7 @@ def attach(
     steps_per_epoch: int | None = None,
     total_steps: int | None = None,
     start_step: int | None = None,
+    fresh: bool = False,
     max_lr: float | None = None,
     stall_after: float | None = None,
     signal_file: str | os.PathLike[str] | None = None,
@@ -41,6 +43,8 @@ def attach(
         steps_per_epoch: Gives "3ep" its meaning. It counts updates, not batches.
         total_steps: Gives "10%" its meaning.
         start_step: The step to start from, unless a checkpoint with lrd state says otherwise.
+        fresh: Ignore lrd state that was saved under another run's name, and start at `start_step`, else 0.
+            This run's own checkpoints still resume.
         max_lr: No override takes the rate above this, even with `--force`.
         stall_after: The run is `stalled` after so many seconds with no update. Default: 10 minutes, or
             three times the longest gap so far.
@@ -59,6 +63,7 @@ def attach(
         steps_per_epoch=steps_per_epoch,
         total_steps=total_steps,
         start_step=start_step,
+        fresh=fresh,
         max_lr=max_lr,
         stall_after=stall_after,
         signal_file=signal_file or None,
@@ -78,6 +83,8 @@ def attach(
         signal_file=given["signal_file"] or checked(signal_file=chain and chain.signal_file)["signal_file"],
         replay=given["replay"],
         endpoint=_endpoint(),
+        fresh=bool(given["fresh"]),
+        script=earlier._options.script if earlier else settings.given(members),
     )
     return Hook(members, options, process_group, earlier, manual=manual)
 

@@ -18,6 +18,7 @@ class Keywords(TypedDict, total=False):
     steps_per_epoch: int | None
     total_steps: int | None
     start_step: int | None
+    fresh: bool
     max_lr: float | None
     stall_after: float | None
     signal_file: str | os.PathLike[str] | None

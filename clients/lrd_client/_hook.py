@@ -24,11 +24,13 @@ from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.join import CatchUp
 from lrd_client._run import resume
+from lrd_client._run.opening import Opening
 from lrd_client._run.options import Options
 from lrd_client._run.session import Session
 from lrd_client._saved_hook import SavedHook
 from lrd_client._step.attachment import Attachment
 from lrd_client._step.stepper import Stepper
+from lrd_client._torch import averaged, distributed_checkpoint
 from lrd_client._torch.members import Members
 from lrd_client._torch.optimizers import own_counter
 from lrd_client._torch.rates import checked_rates
@@ -62,7 +64,7 @@ class Hook(Recording):
         stored = (resume.read_saved(carrier.stored) for carrier in self._attachment.carriers)
         saved = earlier._present() if earlier else next(filter(None, stored), None)
         loaded = bool(getattr(members.first, "state", None))
-        state, parent = resume.resume(options, members, resume.fresh(options, members), saved, loaded)
+        state, opening = resume.resume(options, members, None, saved, loaded)
         options.baseline(
             state.base, list(state.ratios), Progress()
         )  # refuse before an earlier hook is closed
@@ -71,7 +73,8 @@ class Hook(Recording):
         for member in members[1:]:
             if (other := hook_of(member.holder())) is not None:
                 other.close()
-        self._begin(state, parent, earlier._session if earlier else None)
+        self._begin(state, opening, earlier._session if earlier else None)
+        distributed_checkpoint.prepare()
         self._attachment.install(self._stepper, self._stamp, self._on_load)
         for optimizer in (member.holder() for member in members):
             _open[id(optimizer)] = self
@@ -222,6 +225,8 @@ class Hook(Recording):
             self._stepper.end_open_step()
             self._stepper.planner.without_override(index, groups)
             if index == 0:
+                distributed_checkpoint.prepare()
+                averaged.warn_if_applied(self._members.param_groups)
                 groups[0][self._attachment.carriers[0].key] = checkpoint.encode(self._present())
 
     def _on_load(self, index: int, text: object) -> None:
@@ -238,17 +243,17 @@ class Hook(Recording):
     def _load(self, saved: SavedState | None) -> None:
         session = self._session
         present = session.state(None)
-        state, parent = resume.resume(self._options, self._members, present, saved, loaded=True)
+        state, opening = resume.resume(self._options, self._members, present, saved, loaded=True)
         here = (present.lineage, present.step, present.head)
         if saved is not None and saved.lineage and here == (saved.lineage, state.step, saved.head):
             # Frameworks save and reload to move the state between devices. That is no resume.
             session.counters = saved.plateau
             self._start_over(rates_stay=True)
         else:
-            self._begin(state, parent, session)
+            self._begin(state, opening, session)
 
-    def _begin(self, state: SavedState, parent: str | None, earlier: Session | None) -> None:
-        session = Session(self._options, self._ranks, state, parent, self._stepper.alert, earlier)
+    def _begin(self, state: SavedState, opening: Opening, earlier: Session | None) -> None:
+        session = Session(self._options, self._ranks, state, opening, self._stepper.alert, earlier)
         session.publish(framework=self._framework)
         self._session, self._recorder = session, session.recorder
         self._stepper.begin(session)

@@ -32,6 +32,14 @@ class SavedHealth(msgspec.Struct, frozen=True):
     unsent: tuple[Finding, ...] = ()  # what no daemon has been told
 
 
+class Hearsay(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What daemons have told the run, and what the next daemon must hear."""
+
+    ended: dict[str, int] = {}  # as in `_steering.endings`
+    retired: str | None = None  # the digest of a signal file that a `clear` took out of force
+    family: str | None = None  # the lineage that first had this name, if the run has forked since
+
+
 class SavedState(_Header, frozen=True):
     step: int
     name: str
@@ -53,6 +61,10 @@ class SavedState(_Header, frozen=True):
     unsent: tuple[Change, ...]
     health: SavedHealth | None = None
     optimizers: int = 1
+    hearsay: Hearsay = Hearsay()
+    seed: str | None = None  # the lineage that the first update will take
+    settings: dict[str, list[float]] = {}  # what the script gave its optimizers when the run began
+    units: dict[str, int] = {}  # steps_per_epoch and total_steps, where they were given
 
 
 def encode(state: SavedState) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from lrd._records.checkpoint import Hearsay
 from lrd._steering.aims import Layout
 from lrd._steering.plan import Plan
 from lrd.protocol import Change, Override
@@ -24,6 +25,8 @@ class Origin(Struct, frozen=True):
     resumed: bool
     forked_from: str | None
     signal_file: str | None
+    named: bool  # by run= or LRD_RUN
+    weights_only: bool
 
 
 class Committed(Struct, frozen=True):
@@ -33,6 +36,7 @@ class Committed(Struct, frozen=True):
     lines: dict[str, str]
     head: str | None
     unsent: tuple[Change, ...]  # the changes that no journal is known to hold
+    hearsay: Hearsay
     revision: int = 0
 
     def after(self, last: str | None) -> tuple[Change, ...]:

@@ -57,6 +57,11 @@ class Reporter:
             changes=committed.unsent,
             facts=self._facts(),
             capabilities=CAPABILITIES,
+            ended=committed.hearsay.ended,
+            retired=committed.hearsay.retired,
+            family=welcome.family if welcome else committed.hearsay.family,
+            named=origin.named,
+            weights_only=origin.weights_only and welcome is None,
         )
 
     def report(self, answers: int, leaving: Farewell = None) -> Report:

@@ -1,27 +1,38 @@
 """The lines that a trainer prints: one when it starts, and one for each change."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from lrd._net.endpoint import home
-from lrd._steering.stack import aimed_at
+from lrd._steering.stack import aimed_at, height, start_of
 from lrd._text import rate_text
 from lrd.protocol import Change, Override, Snapshot
 from lrd_client._log import log
 from lrd_client._run.options import Options
 
 
-def start(name: str, step: int, welcome: Snapshot | None, absence: str | None, options: Options) -> None:
-    at = f"from step {step:,}"
+def start(
+    name: str, step: int, rate: float, held: Sequence[Override], welcome: Snapshot | str, options: Options
+) -> None:
+    """After the first update, made at `rate`. `welcome` is the daemon's answer, or why none came."""
     if options.replay is not None:
-        log.info("run %s, %s: replaying the changes of %s, with no daemon", name, at, options.replay.run)
-        if step < options.replay.first_step:
-            log.warning("the export lacks any changes made before step %s", f"{options.replay.first_step:,}")
-    elif welcome is not None:
-        log.info("run %s, %s: the daemon answered; signal file %s", welcome.name, at, welcome.signal_file)
+        contact = f"replaying the changes of {options.replay.run}, with no daemon"
+    elif isinstance(welcome, Snapshot):
+        name, contact = welcome.name, f"the daemon answered; signal file {welcome.signal_file}"
     else:
         path = options.signal_file or home() / "signals" / f"{name}.lr"
-        why = (absence or "").removesuffix(".")
-        log.info("run %s, %s: %s; training goes on, and signal file %s needs a daemon", name, at, why, path)
+        contact = f"{welcome.removesuffix('.')}; training goes on, and signal file {path} needs a daemon"
+    listed = ", ".join(_described(override, step) for override in sorted(held, key=height))
+    log.info(
+        "run %s, from step %s: %s. Rate %s, with %s",
+        *(name, f"{step:,}", contact, rate_text(rate), listed or "no override"),
+    )
+    if options.replay is not None and step < options.replay.first_step:
+        log.warning("the export lacks any changes made before step %s", f"{options.replay.first_step:,}")
+
+
+def _described(override: Override, step: int) -> str:
+    start = start_of(override)
+    return f"{override.text} ({override.id}, {'from' if start >= step else 'since'} step {start:,})"
 
 
 def missing(name: str, step: int, ranks: tuple[int, ...]) -> None:

@@ -42,6 +42,12 @@ def _seconds(stall_after: float) -> float:
     return seconds
 
 
+def _fresh(fresh: object) -> bool:
+    if not isinstance(fresh, bool):
+        raise Refused(f"fresh must be True or False, not {quoted(fresh)}", "The new run's name goes in run=.")
+    return fresh
+
+
 def _signal_path(given: str | os.PathLike[str]) -> str:
     path = Path(given).expanduser().absolute()
     if not str(path).isprintable() or path.is_dir():
@@ -54,6 +60,7 @@ CHECKS: dict[str, Callable[[Any], object]] = {
     "steps_per_epoch": lambda value: count(value, "steps_per_epoch"),
     "total_steps": lambda value: count(value, "total_steps"),
     "start_step": lambda value: count(value, "start_step", least=0),
+    "fresh": _fresh,
     "max_lr": _positive,
     "stall_after": _seconds,
     "signal_file": _signal_path,

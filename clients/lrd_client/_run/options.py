@@ -19,6 +19,7 @@ from lrd._steering.stack import ratios_of
 from lrd.chain import Chain
 from lrd.chain._door import Progress, to_data
 from lrd.protocol import encode
+from lrd_client._run.settings import Settings
 from lrd_client._torch.rates import Groups, base_rates, checked_rates
 
 
@@ -36,12 +37,21 @@ class Options:
     signal_file: str | None
     replay: Export | None
     endpoint: Endpoint | Refused
+    fresh: bool
+    script: Settings  # what the optimizers were built with
 
     @property
     def chain_digest(self) -> str | None:
         if self.chain is None:
             return None
         return hashlib.blake2b(encode([to_data(self.chain), self.units]), digest_size=8).hexdigest()
+
+    @property
+    def given_units(self) -> dict[str, int]:
+        """What gives the chain's "3ep" and "10%" their meaning."""
+        names = ("steps_per_epoch", "total_steps") if self.chain else ()
+        found = {name: getattr(self.units, name) or getattr(self.chain, name) for name in names}
+        return {name: steps for name, steps in found.items() if steps}
 
     def bases(self, groups: Groups) -> tuple[float, list[float]]:
         """The fastest group's base rate, and each group's ratio to it."""

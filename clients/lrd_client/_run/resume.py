@@ -1,5 +1,6 @@
 """Where a session begins: afresh, from a checkpoint, or as a fork of one."""
 
+import dataclasses
 import math
 import os
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from lrd._errors import Refused
+from lrd._positions import Units
 from lrd._records import checkpoint
-from lrd._records.checkpoint import SavedState
+from lrd._records.checkpoint import Hearsay, SavedState
+from lrd._steering.lineage import derived
 from lrd._steering.stack import ratios_of
 from lrd._text import rate_text
-from lrd.chain._door import Counters
+from lrd.chain._door import Counters, Progress
 from lrd.protocol import without_suffix
 from lrd_client._log import log
+from lrd_client._run.opening import Opening, Stretch
 from lrd_client._run.options import Options, script_name
 from lrd_client._torch.members import Members
 from lrd_client._torch.optimizers import own_counter
@@ -47,6 +51,9 @@ def fresh(options: Options, members: Members) -> SavedState:
         head=None,
         unsent=(),
         optimizers=len(members),
+        seed=new_lineage(),
+        settings=options.script,
+        units=options.given_units,
     )
 
 
@@ -62,17 +69,67 @@ def read_saved(text: object) -> SavedState | None:
 
 
 def resume(
-    options: Options, members: Members, present: SavedState, saved: SavedState | None, loaded: bool
-) -> tuple[SavedState, str | None]:
-    """The state to go on from, and the lineage that it forks from. `present` is the state before the load."""
-    counter = own_counter(members.first)
+    options: Options, members: Members, present: SavedState | None, saved: SavedState | None, loaded: bool
+) -> tuple[SavedState, Opening]:
+    """The state to go on from. `present` is the state before the load, and None within `attach`."""
+    opening = Opening(
+        members=members,
+        script=options.script,
+        first=saved.settings if saved else options.script,
+        chained=options.chain is not None,
+        lr_is_the_chains=options.chain is not None and options.chain.lr is not None,
+    )
+    counter, attaching = own_counter(members.first), present is None
+    present = present or fresh(options, members)
     if saved is not None and saved.optimizers != len(members):  # two runs have become one, or one two
         saved = replace(saved, base=present.base, ratios=present.ratios, optimizers=len(members), lrs=())
+    name = options.name or (saved.name if saved and not options.fresh else present.name)
+    is_anothers = saved is not None and _stem(name, saved) != _stem(saved.name, saved)
+    anew = options.fresh and is_anothers
     if saved is not None and saved.base and present.chain_lr in (None, saved.chain_lr):
-        present = replace(present, base=saved.base)
-    if saved is None or saved.lineage is None:
-        return _without_record(options, present, saved, counter, loaded), None
+        if anew and not attaching and options.chain is not None:
+            opening.lr_is_the_chains = True  # the chain got its peak from the script, before the load
+        else:
+            present = replace(present, base=saved.base)
+    present = replace(present, name=name, settings=opening.first)
 
+    if saved is not None and anew:
+        seed = derived("fresh", saved.lineage or saved.seed, saved.step, saved.head, name)
+        state = _forgotten(present, options.start_step or 0)
+        opening.loaded_zero = options.chain is None and not any(checked_rates(members.param_groups))
+        return replace(state, lineage=None, seed=seed, elapsed=0.0, peak=0.0, health=None), opening
+    if saved is None or saved.lineage is None:
+        state = _without_record(options, present, saved, counter, loaded)
+        opening.weights_only = state.lineage is None and state.step > 0
+        if opening.weights_only:
+            return replace(state, seed=derived(name, state.step)), opening
+        if saved is not None and saved.seed is not None:
+            return replace(state, seed=derived(saved.seed, name) if is_anothers else saved.seed), opening
+        return state, opening
+
+    state = _continued(options, members, present, saved, counter)
+    if options.replay is not None:
+        return replace(
+            state, lineage=new_lineage(), overrides=(), lines={}, head=None, unsent=(), cut=1.0
+        ), opening
+    if (stretch := _stretch(options, state, saved)) is not None and options.start_step == stretch.same_place:
+        state, opening.forked_from = _moved(state, saved.lineage, stretch.same_place), saved.lineage
+    elif stretch is not None:
+        opening.stretch = stretch
+    if is_anothers:
+        opening.forked_from, opening.source = saved.lineage, saved.name
+        lineage = derived(saved.lineage, state.step, saved.head, name)
+        state = replace(state, lineage=lineage, hearsay=replace(state.hearsay, family=None))
+    return state, opening
+
+
+def _stem(name: str, saved: SavedState) -> str:
+    return without_suffix(name, saved.lineage or "")
+
+
+def _continued(
+    options: Options, members: Members, present: SavedState, saved: SavedState, counter: int | None
+) -> SavedState:
     step = saved.step
     if counter is not None and saved.counter is not None and counter > saved.counter:
         step += counter - saved.counter
@@ -92,7 +149,10 @@ def resume(
     state = replace(
         saved,
         step=step,
-        name=options.name or saved.name,
+        name=present.name,
+        units=present.units,
+        # Another rank's counters may have been saved, and only rank 0 is sure to have seen each metric.
+        plateau=replace(saved.plateau, cut=min(saved.plateau.cut, saved.cut)),
         base=present.base,
         ratios=ratios or tuple(ratios_of(base_rates(groups))),
         chain=present.chain,
@@ -100,13 +160,57 @@ def resume(
     )
     if saved.chain and options.chain is not None and _was_edited(members, saved):
         log.warning("%s", FOREIGN_WRITER)
-    if options.replay is not None:
-        return replace(
-            state, lineage=new_lineage(), overrides=(), lines={}, head=None, unsent=(), cut=1.0
-        ), None
-    if without_suffix(state.name, saved.lineage) != without_suffix(saved.name, saved.lineage):
-        return replace(state, lineage=new_lineage()), saved.lineage
-    return state, None
+    return state
+
+
+def _stretch(options: Options, state: SavedState, saved: SavedState) -> Stretch | None:
+    """A job that resumes with a doubled batch has half the steps in an epoch, but keeps its step."""
+    name = next(
+        (name for name in state.units if saved.units.get(name, 0) not in (0, state.units[name])), None
+    )
+    if name is None:
+        return None
+    try:
+        then, now = (
+            dataclasses.replace(options, units=Units(units.get("steps_per_epoch"), units.get("total_steps")))
+            .baseline(state.base, list(state.ratios), Progress(state.elapsed, state.cut))
+            .schedule
+            for units in (saved.units, state.units)
+        )
+    except Refused:  # the chain was edited too, and needs a unit that the checkpoint lacks
+        return None
+    rates = then.rate(state.step), now.rate(state.step)
+    same_place = round(state.step * state.units[name] / saved.units[name])
+    # A chain that is written in steps has not changed. One in epochs may only differ later on.
+    later = (state.step * share // 8 for share in range(8, 33))
+    if all(math.isclose(then.rate(step), now.rate(step)) for step in later):
+        return None
+    return Stretch(name, saved.units[name], state.units[name], *rates, same_place)
+
+
+def _moved(state: SavedState, parent: str, step: int) -> SavedState:
+    """The run at another step, with its overrides in the same places. No earlier step means the same now."""
+
+    def scaled(steps: int | None, least: int = 0) -> int | None:
+        return None if steps is None else max(least, round(steps * step / max(state.step, 1)))
+
+    overrides = tuple(
+        replace(
+            o,
+            start=scaled(o.start),
+            at=scaled(o.at),
+            over=scaled(o.over, 1),
+            duration=scaled(o.duration, 1),
+            restacked=o.restacked and (scaled(o.restacked[0]) or 0, o.restacked[1]),
+        )
+        for o in state.overrides
+    )
+    lineage = derived(parent, state.step, state.head, step)
+    hearsay = replace(state.hearsay, family=state.hearsay.family or parent)
+    # A head that no journal knows makes the export begin here.
+    return replace(
+        state, step=step, lineage=lineage, overrides=overrides, head=lineage, unsent=(), hearsay=hearsay
+    )
 
 
 def _was_edited(members: Members, saved: SavedState) -> bool:
@@ -138,6 +242,10 @@ def _without_record(
                 f". The chain's peak is {rate_text(present.base)}; if that is a decayed rate, set its lr="
             )
         log.warning("%s", message)
+    return _forgotten(present, step)
+
+
+def _forgotten(present: SavedState, step: int) -> SavedState:
     forgotten: dict[str, Any] = {
         "overrides": (),
         "lines": {},
@@ -146,4 +254,4 @@ def _without_record(
         "lrs": (),
         "scheduled": (),
     }
-    return replace(present, step=step, cut=1.0, plateau=Counters(), **forgotten)
+    return replace(present, step=step, cut=1.0, plateau=Counters(), hearsay=Hearsay(), **forgotten)

@@ -9,7 +9,8 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from lrd._errors import Refused
-from lrd._records.checkpoint import VERSION, SavedState, finite
+from lrd._records.checkpoint import VERSION, Hearsay, SavedState, finite
+from lrd._steering import endings
 from lrd._steering.aims import Layout
 from lrd._steering.held import HeldOverrides
 from lrd._steering.plan import Baseline, Plan
@@ -24,9 +25,9 @@ from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._run import announce
 from lrd_client._run.deciders import Alone, Card, Decider, Decision, Yardstick
+from lrd_client._run.opening import Opening
 from lrd_client._run.options import Options
 from lrd_client._run.replay import Replay
-from lrd_client._run.resume import new_lineage
 from lrd_client._run.together import Together
 
 _FIRST_ANSWER_SECONDS = 2.0
@@ -45,7 +46,7 @@ class Session:
         options: Options,
         ranks: RankGroup,
         state: SavedState,
-        forked_from: str | None,
+        opening: Opening,
         alert: Callable[[], None],
         earlier: "Session | None",
     ) -> None:
@@ -63,7 +64,7 @@ class Session:
         self._progress = Progress(state.elapsed, state.cut)
         baseline = options.baseline(state.base, list(state.ratios), self._progress)
         self._overrides = HeldOverrides(baseline, state.step, state.overrides, state.head)
-        self._lines = state.lines
+        self._lines, self._hearsay, self._opening = state.lines, state.hearsay, opening
         self._found: Refused | None = None  # an obstacle on this rank
         self._unsharable: Refused | None = None
         self._yardstick: Yardstick | None = None
@@ -72,10 +73,18 @@ class Session:
         self._decider: Decider = Alone(self._look)
         resumed = state.lineage is not None or state.step > 0
         standing = Standing(
-            origin=Origin(state.name, state.step, resumed, forked_from, options.signal_file),
+            origin=Origin(
+                state.name,
+                state.step,
+                resumed,
+                opening.forked_from,
+                options.signal_file,
+                named=options.name is not None,
+                weights_only=opening.weights_only,
+            ),
             lineage=state.lineage,
             token=os.urandom(8).hex(),
-            committed=Committed(state.overrides, state.lines, state.head, state.unsent),
+            committed=Committed(state.overrides, state.lines, state.head, state.unsent, state.hearsay),
             plan=self._overrides.plan,
             peak=state.peak,
             stopwatch=Stopwatch(state.elapsed),
@@ -136,14 +145,14 @@ class Session:
         )
         step, _, rates = self.board.last
         self.board.last = step, beneath, rates
-        self.publish(lineage=self.standing.lineage or new_lineage())
+        self.publish(lineage=self.standing.lineage or self._first.seed)
         patient = self._take_over()
         self.started = True
         together = self._meet_ranks()
         self.board.vitals.silent = not self.leads
         if self.leads:
             absence = self._connect(_FIRST_ANSWER_SECONDS * patient)
-            announce.start(self.name, self._first.step, self._snapshot, absence, self._options)
+            self._opening.welcome = self._snapshot or absence or ""
             announce.missing(self.name, self._first.step, self._decider.missing_ranks)
         for sentence in self.baseline.schedule.buried():
             self.warn(sentence)
@@ -235,6 +244,10 @@ class Session:
             unsent=self._unsent(),
             health=self.board.vitals.state(),
             optimizers=self._first.optimizers,
+            hearsay=standing.committed.hearsay,
+            seed=None if standing.lineage else self._first.seed,
+            settings=self._opening.first,
+            units=self._first.units,
         )
 
     def close(self, farewell: Farewell) -> None:
@@ -254,6 +267,7 @@ class Session:
     def _record(self, step: int, previous: list[float], rates: list[float], *, clamped: bool) -> None:
         overrides, portion = self._overrides, self.baseline.portion
         plan, before = overrides.plan, overrides.committed
+        self._tell_start(step, rates)
         if (change := overrides.commit(step, self.standing.token)) is None:
             self.publish(plan=plan)
             return
@@ -261,11 +275,29 @@ class Session:
         change = replace(change, lrs=lrs, previous_lrs=previous_lrs, clamped=clamped, time=time.time())
         unsent = (*self._unsent(), change)[-_MAX_UNSENT:] if self.leads and not self._options.replay else ()
         held = tuple(overrides.committed.values())
-        self.publish(plan=plan, committed=Committed(held, self._lines, change.id, unsent, change.revision))
+        if ended := [drop.id for drop in change.drop if drop.cause == "withdrawn"]:
+            inherited = {override.id for override in self._first.overrides}
+            self._hear(replace(self._hearsay, ended={key: int(key in inherited) for key in ended}))
+        committed = Committed(held, self._lines, change.id, unsent, self._hearsay, change.revision)
+        self.publish(plan=plan, committed=committed)
         if self.connection is not None:
             self.connection.wake()
         if self.leads:
             announce.change(self.shown_name, change, before | overrides.committed)
+
+    def _tell_start(self, step: int, rates: list[float]) -> None:
+        """Print the first line and the surprises. Later, take back those that a change has settled."""
+        held, opening = list(self._overrides.held.values()), self._opening
+        if opening.is_told:
+            if settled := opening.settled(held):
+                self.publish(problems=tuple(text for text in self.standing.problems if text not in settled))
+            return
+        rate = max(with_fastest_elsewhere(rates, self.baseline.portion), default=0.0)
+        for surprise in opening.tell(self.shown_name, step, rate, held, self._options, aloud=self.leads):
+            self.warn(surprise)
+
+    def _hear(self, news: Hearsay) -> None:
+        self._hearsay = replace(news, ended=endings.joined(self._hearsay.ended, news.ended))
 
     def _meet_ranks(self) -> Together | None:
         together = None
@@ -359,8 +391,8 @@ class Session:
             return earlier[0] is not self.obstacle or earlier[1] is not self.baseline
         self.shown_name, self._lines = snapshot.name, snapshot.lines
         self.board.vitals.name = snapshot.name
-        for warning in snapshot.warnings if self.leads else ():
-            log.warning("%s", warning)
+        self._hear(Hearsay(snapshot.ended, snapshot.retired, snapshot.family or self._hearsay.family))
+        self._opening.pass_on(snapshot.warnings if self.leads else ())
         self._overrides.adopt(snapshot.overrides, snapshot.revision, step)
         return True
 
