@@ -37,6 +37,7 @@ class HeldOverrides:
         self._adopted = False
         self._drops: list[Drop] = []
         self._ended: set[str] = set()  # the daemon offers these until it hears that they ended
+        self._under_way: set[str] = set()  # ramps that began before this trainer got them, with an origin
         self._followed: dict[str, Schedule] = {}
         self.plan = Plan(baseline, (), {}, step)
 
@@ -93,6 +94,7 @@ class HeldOverrides:
                 self._end(refusing_drop(key, "guard" if key in self.committed else "refused", refusal))
         self._replan(step)
         ramps = {o.id for o in self.plan.acting if o.id in fresh and o.over and o.kind != "scale"}
+        ramps -= self._under_way
         if ramps and peak is not None:
             self._fix_origins(ramps, step, beneath)
         return self.plan
@@ -129,6 +131,8 @@ class HeldOverrides:
             self._end(refusing_drop(override.id, "refused", past_step(at, step)))
         else:
             self.held[override.id] = stack.placed(override, step)
+            if override.origin is not None:
+                self._under_way.add(override.id)
 
     def _end(self, drop: Drop) -> None:
         self.held.pop(drop.id, None)

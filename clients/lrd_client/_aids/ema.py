@@ -19,6 +19,7 @@ from torch.nn.parameter import is_lazy
 from lrd._errors import Refused
 from lrd._text import number, quoted
 from lrd_client._aids.step_follower import StepFollower
+from lrd_client._torch import averaged
 from lrd_client._torch.backup import Backup, check_restorable, overwrite
 from lrd_client._torch.members import Members, members_of
 
@@ -114,7 +115,7 @@ class EMA:
     def applied(self) -> Iterator[None]:
         """Inside the block the model holds the average. Before the first update, that is its own weights."""
         self._end_open_step()
-        with Backup(self._model) as backup:
+        with Backup(self._model) as backup, averaged.applying(self._model.parameters()):
             for module in self._model.modules():
                 if isinstance(module._buffers, dict):
                     backup.add_entries(module._buffers)  # a forward pass may assign new ones
@@ -132,6 +133,8 @@ class EMA:
     def state_dict(self) -> dict[str, Any]:
         """The state, for `torch.save`. As with a module's, its tensors are live ones, not copies."""
         self._end_open_step()
+        if self._applied:
+            averaged.warn()
         averages = {name: self._averages[name] for name in self._tensors()}
         return {"version": _FORMAT, "updates": self._updates, "mass": self._mass, "averages": averages}
 

@@ -23,7 +23,7 @@ def start(
         contact = f"{welcome.removesuffix('.')}; training goes on, and signal file {path} needs a daemon"
     listed = ", ".join(_described(override, step) for override in sorted(held, key=height))
     log.info(
-        "run %s, from step %s: %s. Rate %s, with %s",
+        "run %s, from step %s: %s; rate %s, with %s",
         *(name, f"{step:,}", contact, rate_text(rate), listed or "no override"),
     )
     if options.replay is not None and step < options.replay.first_step:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lrd import protocol
 from lrd._steering import stack
 from lrd._steering.outline import reported_baseline
-from lrd.daemon.core import health
+from lrd.daemon.core import health, surprises
 from lrd.daemon.core.actions import action_views
 from lrd.daemon.core.admission import missing_ranks
 from lrd.daemon.core.run import Record, Run
@@ -23,7 +23,13 @@ def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Sta
     acting = stack.in_force(taken, last_step, run.live_links)
     answering = reported_baseline(facts).schedule.answering(last_step)
     ordered = sorted(run.overrides, key=lambda o: (run.live_links.index(o.via), o.order))
-    problems = [*daemon_problems, run.file_problem, *record.problems, *facts.problems]
+    problems = [
+        *daemon_problems,
+        run.file_problem,
+        *record.problems,
+        *surprises.standing(run),
+        *facts.problems,
+    ]
     if facts.missing_ranks:
         problems.append(f"overrides are refused: {missing_ranks(facts)}")
     return protocol.Status(

@@ -310,7 +310,8 @@ def test_the_hook_prints_one_line_at_the_start_and_one_for_each_change(daemon, c
     run.send(daemon.control.set, 1e-3)
     run.update(3)
     assert capsys.readouterr().err.splitlines() == [
-        f"lrd: run train, from step 0: the daemon answered; signal file {daemon.signal_file()}",
+        f"lrd: run train, from step 0: the daemon answered; signal file {daemon.signal_file()}; "
+        "rate 1.00e-01, with no override",
         "lrd: train: step 3, 1.00e-01 -> 1.00e-03: set 1e-3 (socket)",
     ]
 
