@@ -159,10 +159,11 @@ def _withdraw(
         ended = {entry.override.id for entry in ending}
         return predict.dry_run(run, [o for o in run.overrides if o.id not in ended], None, notes)
     revision, key = run.revise(), target.override.id if target else None
-    for entry in ending:
-        run.end(entry, verb, command.author, command.reason)
     if target is None:
-        run.record.cleared, run.record.lines, run.record.problems = revision, {}, []
+        run.clear(revision, command.author, command.reason)
+        run.record.ended[override_id(request)] = 0  # so that a checkpoint can show that it has had this clear
+    else:
+        run.end(target, verb, command.author, command.reason)
     who = {"via": "socket", "author": command.author, "reason": command.reason}
     what = f"{verb} of {target.override.text}" if target else verb
     run.note(now, "withdrawn", None, id=key, step=run.record.facts.step, text=what, **who)

@@ -46,6 +46,8 @@ def put_in_force(
     thens = [_then(run, line, override) for (line, _), override in zip(new, added, strict=True)]
 
     revision = run.revise()
+    for line_key in record.lines.keys() - ids.keys():  # a line whose window ran out is no longer live
+        record.ended.setdefault(record.lines[line_key], 0)
     record.lines, record.file_stamp, record.file_revision = ids, stamp, revision
     for key, entry in list(run.live.items()):
         if key in moved:
