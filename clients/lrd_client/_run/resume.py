@@ -231,7 +231,7 @@ def _without_record(
         step, source = options.start_step, "start_step"
     elif saved is not None and unused:
         step, source = saved.step, ""
-    elif counter is not None:
+    elif counter is not None and loaded:  # a new optimizer may count from 1
         step, source = counter, "the optimizer's own counter"
     else:
         step, source = 0, "as the optimizer keeps no count; start_step= sets another"

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from lrd import Refused
 from lrd.chain import Chain, Exponential
 from lrd_client import EMA, attach
 from support.trainer import receive
@@ -67,6 +68,36 @@ def test_a_captured_graph_is_steered_through_its_tensor_rate(daemon, chain):
 
     receive(hook, lambda: daemon.control.set(0.125, duration=2, wait=False))
     assert [replay() for _ in range(3)] == pytest.approx([0.125, 0.125, 0.5])
+
+
+@pytest.mark.parametrize("rate", [lambda: 0.5, lambda: torch.tensor(0.5)])
+def test_a_graph_that_captured_its_rate_refuses_changes(daemon, rate):
+    parameter = torch.zeros(1, device="cuda", requires_grad=True)
+    parameter.grad = torch.ones_like(parameter)
+    hook = attach(optimizer := torch.optim.SGD([parameter], lr=rate()))
+    optimizer.step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    hook.before_step()
+    graph.replay()
+    hook.after_step()
+    with pytest.raises(Refused, match="captured the rate"):
+        daemon.control.set(0.125, dry_run=True)
+
+
+def test_a_tensor_rate_that_is_written_through_data_is_scaled_with_no_sync(daemon):
+    parameter, optimizer = adam(rate := torch.tensor(1.0, device="cuda"), fused=True)
+    hook = attach(optimizer)
+    optimizer.step()
+    receive(hook, lambda: daemon.control.scale(0.5, wait=False))
+    optimizer.step()
+    parameter.detach().zero_()
+    with no_syncs():
+        for value in 0.8, 0.6, 0.4:
+            rate.data.fill_(value)
+            optimizer.step()
+    assert parameter.item() == pytest.approx(-0.9)
 
 
 def test_an_ema_update_never_syncs():

@@ -20,7 +20,7 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["hook", "checkpoints"])
+@pytest.mark.parametrize("page", ["hook", "checkpoints", "several-optimizers"])
 def test_a_trainers_snippet_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for code in blocks(f"docs/{page}.md", "python"):
