@@ -51,7 +51,8 @@ class LrdCallback(BaseCallback, _Callback):
     Args:
         chain: As for `attach`.
         monitor: The logged metric that feeds the chain's plateau link.
-        optimizer: Where the module has several optimizers, the index of the one to steer.
+        optimizer: Where the module has several optimizers, the index of the only one to steer. Default:
+            all of them, as one run.
         **keywords: Those of `attach`, but for `manual`. `steps_per_epoch` and `total_steps` default to
             the trainer's.
 
@@ -81,20 +82,21 @@ class LrdCallback(BaseCallback, _Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # No sooner: by now the checkpoint is loaded, the Tuner is done and the data has a length.
-        optimizer = self._choose(trainer)
+        optimizers = self._choose(trainer)
+        steered, all_steps = len(optimizers), trainer.global_step  # Lightning counts each optimizer's steps
         steps_per_epoch, total_steps = _lengths(trainer)
         hook = self._attach(
-            optimizer,
-            start_step=trainer.global_step if len(trainer.optimizers) == 1 else None,  # it counts them all
+            optimizers if steered > 1 else optimizers[0],
+            start_step=all_steps // steered if steered == len(trainer.optimizers) else None,
             steps_per_epoch=steps_per_epoch,
             total_steps=total_steps,
         )
         hook._show_step_of("Lightning", lambda: trainer.global_step)
         self._steps_seen, self._log_due, self._held_back = hook.step_count, False, []
-        if clips_plainly(plugin := trainer.precision_plugin):
-            self._wrap(plugin, "clip_grad_by_norm", partial(self._clip, plugin, optimizer))
+        if steered == 1 and clips_plainly(plugin := trainer.precision_plugin):  # several clip in parts
+            self._wrap(plugin, "clip_grad_by_norm", partial(self._clip, plugin, optimizers[0]))
         for other in _callbacks(trainer):
-            self._wrap(other, "_extract_lr", partial(self._hold_back, other, optimizer))
+            self._wrap(other, "_extract_lr", partial(self._hold_back, other, hook))
             self._wrap(other, "lr_find", self._stand_aside)
             self._wrap(other, "scale_batch_size", self._stand_aside)
 
@@ -135,24 +137,23 @@ class LrdCallback(BaseCallback, _Callback):
         if self._hook is not None:
             self._hook._close("lost" if lost else "finished")
 
-    def _choose(self, trainer: Trainer) -> torch.optim.Optimizer:
+    def _choose(self, trainer: Trainer) -> list[torch.optim.Optimizer]:
         known, index = len(trainer.optimizers), self._index or 0
         remedy = (
-            'Give each its own callback and name: LrdCallback(optimizer=0, run="generator"), and so on.'
+            "Use one LrdCallback for all, or give each its own callback and name: "
+            'LrdCallback(optimizer=0, run="generator"), and so on.'
             if known > 1
             else "Use one LrdCallback, without optimizer=."
         )
-        if self._index is None and known > 1:
-            raise Refused(f"the module has {known} optimizers", remedy)
         if index >= known:
             raise Refused(f"there is no optimizer {index}: the module has {known}, counted from 0", remedy)
         for other in _callbacks(trainer):
             if isinstance(other, LrdCallback) and other is not self:
-                if (other._index or 0) == index:
-                    raise Refused(f"two LrdCallbacks steer optimizer {index}", remedy)
+                if self._index is None or other._index in (None, index):
+                    raise Refused(f"two LrdCallbacks steer optimizer {index or other._index or 0}", remedy)
                 if other._keywords.get("run") == self._keywords.get("run"):
                     raise Refused("two LrdCallbacks have the same run name", remedy)
-        return trainer.optimizers[index]
+        return list(trainer.optimizers) if self._index is None else [trainer.optimizers[index]]
 
     def _feed_plateau(self, trainer: Trainer) -> None:
         if self._monitor is None or self._hook is None:
@@ -185,10 +186,10 @@ class LrdCallback(BaseCallback, _Callback):
             return search(*args, **kwargs)
 
     def _hold_back(
-        self, monitor: Any, optimizer: Any, read: Callable[..., Any], group: dict[str, Any], name: str
+        self, monitor: Any, hook: Hook, read: Callable[..., Any], group: dict[str, Any], name: str
     ) -> Any:
         """LearningRateMonitor reads a rate before the update, when the one to be used is not yet known."""
-        for index, ours in enumerate(optimizer.param_groups):
+        for index, ours in enumerate(hook._members.param_groups):
             if ours is group:
                 if (monitor, name, index) not in self._held_back:
                     self._held_back.append((monitor, name, index))

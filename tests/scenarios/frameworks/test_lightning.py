@@ -265,7 +265,8 @@ def test_each_of_two_optimizers_has_its_own_callback(daemon):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ([{}], r"has 2 optimizers. Give each its own callback"),
+        ([{}, {"optimizer": 1, "run": "critic"}], "two LrdCallbacks steer optimizer 1"),
+        ([{"chain": HALVING}], "steps_per_epoch is not known"),
         ([{"optimizer": 2}], "there is no optimizer 2"),
         ([{"optimizer": 0}, {"optimizer": 1}], "same run name"),
         ([{"optimizer": 0, "chain": HALVING}], "steps_per_epoch is not known"),
