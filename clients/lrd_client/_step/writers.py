@@ -107,6 +107,8 @@ class Swap(Writer):
                 self._table.tensors.undo(beneath, fill)
             elif group["lr"] is written:
                 group["lr"] = beneath
+            elif isinstance(decay := group.get("lrd"), int | float) and group["lr"] == written * decay:
+                group["lr"] = beneath * decay  # Pyro's ClippedAdam decays the rate inside its own step()
             elif group["lr"] is not beneath:
                 self._session.warn(_WRITTEN_MID_STEP)
         self._swapped = []

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lrd._errors import Refused
 from lrd._text import plain, quoted
 from lrd_client._torch import deepspeed
+from lrd_client._torch.fastai import LiveGroups
 
 _MAX_MEMBERS = 1000
 _MAX_WRAPPERS = 8
@@ -26,14 +27,20 @@ class Member:
         self.name = name  # None for an optimizer that was passed by itself
         self.holder, self.stepped = weakref.ref(holder), weakref.ref(stepped)
         self.engine_optimizer = None if engine_optimizer is None else weakref.ref(engine_optimizer)
+        self._live = LiveGroups() if LiveGroups.needed_for(holder) else None
 
     @property
     def saved_groups(self) -> list[dict[str, Any]]:
-        return getattr(self.holder(), "param_groups", [])
+        return self._groups_of(self.holder())
 
     @property
     def stepped_groups(self) -> list[dict[str, Any]]:
-        return getattr(self.stepped(), "param_groups", [])
+        return self._groups_of(self.stepped())
+
+    def _groups_of(self, optimizer: Any) -> list[dict[str, Any]]:
+        if self._live is None or optimizer is None:
+            return getattr(optimizer, "param_groups", [])
+        return self._live.of(optimizer)
 
     @property
     def engine_wrapper(self) -> Any:
