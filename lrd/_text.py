@@ -53,6 +53,13 @@ def non_negative(value: object, name: str) -> float:
     return result
 
 
+def read_rate(value: object, name: str) -> tuple[float, bool]:
+    """The number in a rate, and whether it is a percentage of the peak, as in `10%`."""
+    if isinstance(value, str) and (text := value.strip().strip(_QUOTES).strip()).endswith("%"):
+        return non_negative(text[:-1], name), True
+    return non_negative(value, name), False
+
+
 def _number_from_text(value: str, name: str) -> float:
     text = value.strip().strip(_QUOTES).strip().replace("−", "-")
     if _COMMA_OR_THOUSANDS.fullmatch(text):

@@ -1,6 +1,7 @@
 """The operator's Python API. `lrctl` is a thin layer over it."""
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -14,7 +15,8 @@ from lrd._errors import Refused, suggest
 from lrd._net.endpoint import Endpoint
 from lrd._net.requester import Answered, Requester
 from lrd._records.pages import Sieve, wants_run
-from lrd._text import non_negative, number, plain
+from lrd._steering.timing import with_zone
+from lrd._text import non_negative, number, plain, read_rate
 from lrd.protocol import Reply
 
 if TYPE_CHECKING:
@@ -44,6 +46,11 @@ class _Timing(_Options, total=False):
     group: int | str | None
 
 
+class _Ramp(_Options, total=False):
+    over: int | str | None
+    shape: str | None
+
+
 class Control:
     """A connection to the daemon, for one thread.
 
@@ -66,8 +73,8 @@ class Control:
         self._requester = Requester(Endpoint(endpoint, key))
 
     def set(self, lr: float | str, **options: Unpack[_Timing]) -> Reply:
-        """Use the rate `lr`."""
-        return self._change(protocol.Set(lr=non_negative(lr, "the rate")), options)
+        """Use the rate `lr`, which may be a share of the run's peak: `"10%"`."""
+        return self._change(protocol.Set(lr=_rate(lr)), options)
 
     def scale(self, factor: float | str, **options: Unpack[_Timing]) -> Reply:
         """Multiply whatever rate lies beneath by `factor`."""
@@ -75,7 +82,7 @@ class Control:
 
     def cooldown(self, length: int | str, to: float | str = 0.0, **options: Unpack[_Timing]) -> Reply:
         """Ramp to the rate `to` over `length`, and hold it. The run does not stop."""
-        request = protocol.Cooldown(length=_scalar(length, "length"), to=non_negative(to, "the rate"))
+        request = protocol.Cooldown(length=_scalar(length, "length"), to=_rate(to))
         return self._change(request, options)
 
     def follow(
@@ -100,12 +107,15 @@ class Control:
         reply = self._change(protocol.Follow(schedule=to_data(chain), name=name), options)
         return replace(reply, notes=(*notes, *reply.notes))
 
-    def undo(self, **options: Unpack[_Options]) -> Reply:
-        """End the last socket override to arrive."""
-        return self._change(protocol.Undo(), options)
+    def undo(self, **options: Unpack[_Ramp]) -> Reply:
+        """End the last socket override to arrive. With `over`, ramp back to what lies beneath."""
+        over = options.get("over")
+        return self._change(protocol.Undo() if over is None else protocol.UndoOver(over=over), options)
 
-    def clear(self, id: str | None = None, **options: Unpack[_Options]) -> Reply:
-        """End the override `id`. With no id, end them all and retire the signal file."""
+    def clear(self, id: str | None = None, **options: Unpack[_Ramp]) -> Reply:
+        """End the override `id`. With no id, end them all and retire the signal file. `over` ramps back."""
+        if (over := options.get("over")) is not None:
+            return self._change(protocol.ClearOver(override=id, over=over), options)
         return self._change(protocol.Clear(override=id), options)
 
     def status(self, run: str | None = None) -> protocol.Status:
@@ -205,12 +215,17 @@ def curve_of(control: Control, run: str | None = None) -> protocol.Curve:
 def _fill(command: protocol.Command, options: Mapping[str, Any]) -> float | None:
     """Put the caller's keywords into `command`, and return the time-out if one was given."""
     known = (_Timing if isinstance(command, protocol.Timed) else _Options).__optional_keys__
+    if isinstance(command, protocol.Withdrawal):
+        known = _Ramp.__optional_keys__
     for name, value in options.items():
         if name not in known:
             raise TypeError(f"unknown keyword {name!r}. {suggest(name, sorted(known))}")
         if value is not None and name != "timeout":
             plain_value = _scalar(value, name) if name in ("at", "over", "duration", "group") else value
             setattr(command, "id" if name == "request_id" else name, plain_value)
+    if isinstance(at := options.get("at"), str):
+        setattr(command, "at", with_zone(at, time.time()))  # noqa: B010
+    command.utc_offset = time.localtime().tm_gmtoff
     command.id = command.id or os.urandom(12).hex()
     command.author = _author()
     return None if options.get("timeout") is None else non_negative(options["timeout"], "the time-out")
@@ -220,6 +235,11 @@ def _age(since: datetime | timedelta | None) -> float | None:
     if isinstance(since, datetime):
         since = datetime.now(UTC) - since.astimezone(UTC)
     return None if since is None else max(0.0, since.total_seconds())
+
+
+def _rate(value: object) -> float | str:
+    amount, of_peak = read_rate(value, "the rate")
+    return f"{amount!r}%" if of_peak else amount
 
 
 def _scalar(value: object, name: str) -> int | float | str:

@@ -18,6 +18,7 @@ from lrd.protocol import Change, Finding, Override, run_name
 KEY = "lrd"
 SPARE_KEY = "lrd_state"  # for an optimizer that has a setting of its own under KEY
 VERSION = 1
+WITH_RAMP_BACK = 2  # only a state that holds one gets this version: release 0.1.0 would skip the ramp
 # The live group keeps this constant: a value that changed at each save would recompile a compiled step.
 # The key must be there, since torch.distributed.checkpoint loads only the keys that it finds.
 ATTACHED = "attached"
@@ -68,19 +69,16 @@ class SavedState(_Header, frozen=True):
 
 
 def encode(state: SavedState) -> str:
-    return msgspec.json.encode(state).decode()
+    return msgspec.json.encode(msgspec.structs.replace(state, version=_version_for(state))).decode()
 
 
 def decode(text: object) -> SavedState:
     try:
         if not isinstance(text, str):
             raise ValueError(f"it is a {type(text).__name__}")
-        if (version := msgspec.json.decode(text, type=_Header).version) > VERSION:
-            raise Refused(
-                f"the checkpoint's lrd state has format version {version}, newer than {VERSION}",
-                "Upgrade lrd to get its overrides back.",
-            )
+        _check_version(msgspec.json.decode(text, type=_Header).version, WITH_RAMP_BACK)
         state = msgspec.json.decode(text, type=SavedState)
+        _check_version(state.version, _version_for(state))
         numbers = (
             state.step,
             state.base,
@@ -99,6 +97,18 @@ def decode(text: object) -> SavedState:
         raise Refused(f"the checkpoint's lrd state is damaged ({plain(str(error))})", remedy) from None
     run_name(state.name)
     return state
+
+
+def _version_for(state: SavedState) -> int:
+    return WITH_RAMP_BACK if any(override.leaving for override in state.overrides) else VERSION
+
+
+def _check_version(version: int, known: int) -> None:
+    if version > known:
+        raise Refused(
+            f"the checkpoint's lrd state has format version {version}, newer than {known}",
+            "Upgrade lrd to get its overrides back.",
+        )
 
 
 def finite(rates: list[float]) -> tuple[float, ...]:

@@ -15,6 +15,7 @@ from lrd.protocol import Change, Override
 
 FORMAT = "lrd-export"
 VERSION = 1
+WITH_RAMP_BACK = 2  # only a file that holds one gets this version: release 0.1.0 would skip the ramp
 _MAX_BYTES = 2**28
 _REMEDY = "Give the file that `lrctl export` printed."
 
@@ -46,7 +47,7 @@ def export(run: str, lineage: str, steps: int, timeline: Sequence[Change]) -> Ex
         if change.put or change.drop or change.cut is not None
     )
     first_step = timeline[0].step if timeline and timeline[0].summary else 0
-    return Export(FORMAT, VERSION, run, lineage, first_step, steps, changes)
+    return Export(FORMAT, _version_for(changes), run, lineage, first_step, steps, changes)
 
 
 def read_export(path: Path) -> Export:
@@ -55,15 +56,26 @@ def read_export(path: Path) -> Export:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise Refused("it is not an export", _REMEDY)
-        if header.version > VERSION:
-            raise Refused(f"it has format version {header.version}, newer than {VERSION}", "Upgrade lrd.")
+        _check_version(header.version, WITH_RAMP_BACK)
         record = msgspec.json.decode(text, type=Export, strict=False)
+        _check_version(header.version, _version_for(record.changes))
         _check(record.changes)
     except Refused as refusal:
         raise refusal._at(plain(str(path))) from None
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise Refused(plain(f"{path} cannot be replayed: {error}"), _REMEDY) from None
     return record
+
+
+def _version_for(changes: Sequence[Step]) -> int:
+    ramps = any(override.leaving for change in changes for override in change.put)
+    return WITH_RAMP_BACK if ramps else VERSION
+
+
+def _check_version(version: int, known: int) -> None:
+    """A higher version than its content calls for means that it holds something that we cannot see."""
+    if version > known:
+        raise Refused(f"it has format version {version}, newer than {known}", "Upgrade lrd.")
 
 
 def _check(changes: Sequence[Step]) -> None:
@@ -82,4 +94,5 @@ def is_sound(override: Override) -> bool:
         override.start is not None
         and all(math.isfinite(rate) and rate >= 0 for rate in rates)
         and all(length > 0 for length in lengths)
+        and all(map(is_sound, override.leaving))
     )

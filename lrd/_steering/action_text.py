@@ -1,14 +1,10 @@
 """Actions in lrctl's words, read and written."""
 
-import re
-
 from lrd import protocol
 from lrd._errors import Refused
-from lrd._text import non_negative, plain, quoted
+from lrd._steering.timing import seconds_in, time_text
+from lrd._text import quoted
 from lrd.protocol import Action
-
-_TIME = re.compile(r"(.*?)\s*(s|sec|seconds?|min|minutes?|h|hours?)", re.IGNORECASE | re.DOTALL)
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
 def read_then(then: str) -> Action:
@@ -35,22 +31,15 @@ def named_action(name: str, *, save: bool = True, duration: object = None) -> Ac
     name = protocol.action_name(name)
     text = name if name in ("save", *protocol.BUILT_IN_ACTIONS) else f"do {name}"
     seconds = None if duration is None else _seconds(duration)
-    text += " --no-save" * (not save) + ("" if seconds is None else f" --for {_time_text(seconds)}")
+    text += " --no-save" * (not save) + ("" if seconds is None else f" --for {time_text(seconds)}")
     return Action("", name, text, save=save, seconds=seconds)
 
 
 def _seconds(duration: object) -> float:
-    match = _TIME.fullmatch(duration.strip()) if isinstance(duration, str) and len(duration) < 100 else None
-    if match is None:
+    if (seconds := seconds_in(duration, "--for")) is None:
         raise Refused(
             f"a pause cannot last {quoted(duration)}", "Give a time with its unit: 90s, 30min or 2h."
         )
-    seconds = non_negative(match[1], "--for") * _SECONDS[match[2][0].lower()]
-    if not 0 < seconds < 1e9:
-        raise Refused(f"a pause cannot last {plain(match[0])}", "Leave --for out to pause until unpause.")
+    if not seconds:
+        raise Refused(f"a pause cannot last {quoted(duration)}", "Leave --for out to pause until unpause.")
     return seconds
-
-
-def _time_text(seconds: float) -> str:
-    size, unit = next((pair for pair in ((3600, "h"), (60, "min")) if seconds % pair[0] == 0), (1, "s"))
-    return f"{seconds / size:g}{unit}"

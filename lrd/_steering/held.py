@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from lrd._errors import Refused
-from lrd._steering import guard, stack
+from lrd._steering import guard, ramp_back, stack
 from lrd._steering.plan import Baseline, Plan
 from lrd._steering.stack import Rates
 from lrd.chain._door import Schedule
@@ -48,7 +48,7 @@ class HeldOverrides:
     def adopt(self, offered: Sequence[Override], revision: int, step: int) -> None:
         """Take the daemon's list. What this trainer has fixed (a start, a ramp's origin) stays fixed."""
         self.revision, self._adopted = revision, True
-        offered_ids = {override.id for override in offered}
+        before, offered_ids = dict(self.held), {override.id for override in offered}
         for key in [key for key in self.held if key not in offered_ids]:
             self._end(Drop(key, "withdrawn"))
         self._ended &= offered_ids
@@ -58,7 +58,8 @@ class HeldOverrides:
                     taken, order=override.order, restacked=override.restacked, reason=override.reason
                 )
             elif override.id not in self._ended:
-                self._take(override, step)
+                starts = override.leaving and override.start is None
+                self._take(ramp_back.taken(override, before, step) if starts else override, step)
 
     def replay(self, put: Iterable[Override], drop: Iterable[str]) -> None:
         """Make a change from an export, in place of `adopt`."""
@@ -92,6 +93,7 @@ class HeldOverrides:
                 acting, fresh, step, peak, ratios, self.baseline.ceiling
             ).items():
                 self._end(refusing_drop(key, "guard" if key in self.committed else "refused", refusal))
+            self._guard_ramps_back(fresh, step, peak, ratios)
         self._replan(step)
         ramps = {o.id for o in self.plan.acting if o.id in fresh and o.over and o.kind != "scale"}
         ramps -= self._under_way
@@ -140,20 +142,31 @@ class HeldOverrides:
         self._drops.append(drop)
 
     def _end_unusable(self, step: int, groups: int) -> None:
-        followed = {}
+        followed, progress = dict[str, Schedule](), self.baseline.schedule.progress
         for override in list(self.held.values()):
             try:
                 if stack.stop_of(override) <= step:
                     self._end(Drop(override.id, "expired"))
                 elif override.group is not None and not 0 <= override.group < groups:
                     raise Refused(f"the optimizer has no group {override.group}", "lrctl status lists them.")
-                elif override.kind == "follow":
-                    followed[override.id] = self._followed.get(override.id) or stack.bind_followed(
-                        override.schedule, self.baseline.schedule.progress
-                    )
+                else:
+                    followed |= {
+                        o.id: self._followed.get(o.id) or stack.bind_followed(o.schedule, progress)
+                        for o in ramp_back.unpacked([override], step)
+                        if o.kind == "follow"
+                    }
             except Refused as refusal:
                 self._end(refusing_drop(override.id, "refused", refusal))
         self._followed = followed
+
+    def _guard_ramps_back(self, fresh: set[str], step: int, peak: float, ratios: Sequence[float]) -> None:
+        """A new override also acts on those that a ramp still carries, and must not take them too high."""
+        if any(override.leaving for override in self.held.values()):
+            carrying = ramp_back.unpacked(self.held.values(), step)
+            acting = stack.in_force((o for o in carrying if not o.leaving), step, self.baseline.live_links)
+            for key, refusal in guard.offenders(acting, fresh, step, peak, ratios).items():
+                if key in fresh:
+                    self._end(refusing_drop(key, "refused", refusal))
 
     def _fix_origins(self, ramps: set[str], step: int, beneath: Rates) -> None:
         """A ramp starts from the rate beneath it at its first update, even if that rate moves later."""

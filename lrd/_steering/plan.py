@@ -1,18 +1,20 @@
 """A schedule and the overrides in force on it, compiled for a stretch of steps over which neither changes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf, isclose, prod
 
 from msgspec.structs import replace
 
 from lrd._errors import Refused
-from lrd._steering import stack
+from lrd._steering import ramp_back, stack
 from lrd._steering.aims import Layout
 from lrd._steering.stack import Rates
 from lrd.chain import Plateau
 from lrd.chain._door import Formula, Modifier, Schedule
 from lrd.protocol import LinkStatus, Outline, Override
+
+_Answer = tuple[int, Override | None, Rates, Rates]
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,25 +83,43 @@ class Plan:
     ) -> None:
         self.baseline, self.first_step = baseline, step
         self.acting = stack.in_force(map(baseline.localised, held), step, baseline.live_links)
-        self._followed = followed
+        self._followed, self._stacked, self._ramps = followed, self.acting, []
+        if any(override.leaving for override in self.acting):
+            carried = [o for top in self.acting for o in ramp_back.unpacked(top.leaving, step)]
+            stacked = stack.in_force(
+                [*self.acting, *map(baseline.localised, carried)], step, baseline.live_links
+            )
+            self._stacked = [override for override in stacked if not override.leaving]
+            self._ramps = [override for override in stacked if override.leaving]
+            held = [*held, *carried]
         layers, first_beneath = self._visible_layers(step)
-        self._layers = _without_covered(layers, step)
+        self._layers = layers if self._ramps else _without_covered(layers, step)
         self.steers = bool(layers)
         self.rule, until = baseline.schedule.segment(step, first_beneath)
         edges = [edge for override in held for edge in _edges(override) if edge > step]
         self.until = min([until, *edges])
         self._first_beneath = first_beneath
         self._in_ratio = baseline.schedule.keeps_ratios or baseline.ratios == [1.0]
-        self.moves = not self._in_ratio or any(
-            isinstance(layer, Modifier) or _moves(layer, step) for layer in self._layers
+        self.moves = (
+            bool(self._ramps)
+            or not self._in_ratio
+            or any(isinstance(layer, Modifier) or _moves(layer, step) for layer in self._layers)
         )
         self._factors: list[float] = []  # the steady scales on top, which one call multiplies in order
-        while self._layers and isinstance(top := self._layers[-1], Override) and _is_steady_scale(top, step):
+        while (
+            not self._ramps
+            and self._layers
+            and isinstance(top := self._layers[-1], Override)
+            and _is_steady_scale(top, step)
+        ):
             self._factors.insert(0, top.value)
             self._layers.pop()
 
     def rates(self, step: int, beneath: Rates, clamp: bool = True) -> Rates:
         """The rates of the update. `beneath` is `rule`'s rate spread over the groups, or the optimizer's."""
+        if self._ramps:
+            weights, left_out = zip(*ramp_back.mixture(self._ramps, step), strict=True)
+            return ramp_back.mean(weights, [self._without(ids, step, beneath, clamp) for ids in left_out])
         rates = beneath
         for layer in self._layers:
             rates = self._above(layer, step, rates)
@@ -108,7 +128,7 @@ class Plan:
             rates = [prod(factors, start=rates[0])] if lone else [prod(factors, start=r) for r in rates]
         if (max_lr := self.baseline.max_lr) is None or not (clamp and self.steers):
             return rates
-        return stack.clamped(rates, max_lr, self.acting, self.baseline.portion)
+        return stack.clamped(rates, max_lr, self._stacked, self.baseline.portion)
 
     def spread(self, step: int, rate: float) -> Rates:
         """Each group's rate beneath the overrides, where `rule` gives `rate` at `step`."""
@@ -128,7 +148,11 @@ class Plan:
     def fastest(self, step: int) -> float | None:
         """The fastest group's rate, if the overrides fix that and keep the ratios, whatever lies beneath."""
         layers = self._layers
-        if not layers or not all(isinstance(layer, Override) and layer.group is None for layer in layers):
+        if (
+            self._ramps
+            or not layers
+            or not all(isinstance(layer, Override) and layer.group is None for layer in layers)
+        ):
             return None
         return max(self.rates(step, self.baseline.ratios)) if _covers_all(layers[0], step) else None
 
@@ -139,20 +163,14 @@ class Plan:
         min_lr = next((link.min_lr for link in schedule.links if isinstance(link, Plateau)), 0.0)
         return Outline(tuple(ends) if any(ends) else (), schedule.progress.cut, min_lr)
 
-    def trace(self, step: int, beneath: Rates) -> Iterator[tuple[int, Override | None, Rates, Rates]]:
+    def trace(self, step: int, beneath: Rates) -> Iterator[_Answer]:
         """Every answer from the bottom up, hidden ones too: link index, override, rates beneath and above."""
-        schedule = self.baseline.schedule
-        rates = self.baseline.bottom(beneath)
-        for index in reversed(range(len(schedule.rules))):
-            rule = schedule.rules[index]
-            if rule is None:
-                for override in self.acting:
-                    if override.via == schedule.links[index].kind:
-                        yield index, override, rates, (rates := self._above(override, step, rates))
-            elif isinstance(rule, Modifier):
-                yield index, None, rates, (rates := self._above(rule, step, rates))
-            elif rule.answers(step):
-                yield index, None, rates, (rates := rule.group_rates(step, self.baseline.ratios))
+        weights, left_out = zip(*ramp_back.mixture(self._ramps, step), strict=True)
+        for answers in zip(*(self._trace(ids, step, beneath) for ids in left_out), strict=True):
+            indices, overrides, lower, upper = zip(*answers, strict=True)
+            if self._ramps:
+                lower, upper = (ramp_back.mean(weights, lower),), (ramp_back.mean(weights, upper),)
+            yield indices[0], overrides[0], lower[0], upper[0]
 
     def explain(self, step: int, beneath: Rates) -> tuple[LinkStatus, ...]:
         """Each link's rate at `step`, and which one won."""
@@ -168,6 +186,29 @@ class Plan:
         if not schedule.always_answers:
             links.append(LinkStatus("optimizer", max(self.baseline.bottom(beneath)), winner is None, ""))
         return tuple(links)
+
+    def _trace(self, left_out: Container[str], step: int, beneath: Rates) -> Iterator[_Answer]:
+        schedule = self.baseline.schedule
+        rates = self.baseline.bottom(beneath)
+        for index in reversed(range(len(schedule.rules))):
+            rule = schedule.rules[index]
+            if rule is None:
+                for override in self._stacked:
+                    if override.via == schedule.links[index].kind:
+                        above = rates if override.id in left_out else self._above(override, step, rates)
+                        yield index, override, rates, (rates := above)
+            elif isinstance(rule, Modifier):
+                yield index, None, rates, (rates := self._above(rule, step, rates))
+            elif rule.answers(step):
+                yield index, None, rates, (rates := rule.group_rates(step, self.baseline.ratios))
+
+    def _without(self, left_out: Container[str], step: int, rates: Rates, clamp: bool) -> Rates:
+        """The rates that the stack would give if the overrides `left_out` had ended."""
+        for layer in self._layers:
+            if isinstance(layer, Modifier) or layer.id not in left_out:
+                rates = self._above(layer, step, rates)
+        kept = (override for override in self._stacked if override.id not in left_out)
+        return stack.clamped(rates, self.baseline.max_lr if clamp else None, kept, self.baseline.portion)
 
     def _above(self, layer: Override | Modifier, step: int, rates: Rates) -> Rates:
         if isinstance(layer, Modifier):
@@ -187,7 +228,7 @@ class Plan:
                 layers.append(rule)
             elif rule is not None and rule.answers(step):
                 break
-            elif held := [override for override in self.acting if override.via == link.kind]:
+            elif held := [override for override in self._stacked if override.via == link.kind]:
                 layers += reversed(held)
                 kept, first_beneath = len(layers), index + 1
         return layers[:kept][::-1], first_beneath

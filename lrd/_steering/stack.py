@@ -177,6 +177,8 @@ def hidden_by(
     override: Override, acting: Sequence[Override], links: Iterable[tuple[str, bool]], groups: int
 ) -> str | None:
     """The kind of the higher link that hides `override`. `links` are (kind, answers), highest first."""
+    if override.leaving:  # what it carries may lie in either link
+        return None
     for kind, answers in links:
         if kind == override.via:
             return None

@@ -9,7 +9,15 @@ from collections.abc import Collection, Iterable
 
 from lrd._errors import Refused
 
-CAPABILITIES: tuple[str, ...] = ("note", "outlets", "pages")  # what this release can do beyond 0.1.0
+# What this release can do beyond 0.1.0
+CAPABILITIES: tuple[str, ...] = (
+    "note",
+    "outlets",
+    "pages",
+    "times_and_shares",
+    "ramp_back",
+)
+_DAEMONS_ALONE = ("times_and_shares",)  # a trainer only ever gets steps and rates
 
 # Other unknown fields are ignored. These change what a request means: without its `knob`, a request to set
 # the weight decay would set the rate.
@@ -18,7 +26,8 @@ RESERVED_FIELDS = ("knob", "knobs", "then", "action")
 
 def require(needed: Iterable[str], offered: Collection[str], *, trainer_of: str | None = None) -> None:
     """Refuse unless the daemon, or else the trainer of that run, has `offered` all that is `needed`."""
-    if not (missing := ", ".join(name for name in needed if name not in offered)):
+    known = (*offered, *_DAEMONS_ALONE) if trainer_of else offered
+    if not (missing := ", ".join(name for name in dict.fromkeys(needed) if name not in known)):
         return
     if trainer_of is None:
         raise Refused(

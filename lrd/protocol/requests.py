@@ -4,6 +4,7 @@ A request exists once it is in a union at the end of this file. The daemon match
 then names each place that must handle it.
 """
 
+import re
 from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct, field
@@ -12,6 +13,13 @@ from lrd.protocol.terms import VERSION
 
 _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(ge=0)]
+_NEW_UNIT = re.compile(r"\d\s*([dhkm]|s(?!tep)|:)", re.IGNORECASE)  # 2k, 90s, 23:10
+
+
+def _units(lengths: tuple[object, ...] = (), rate: object = None) -> tuple[str, ...]:
+    """Release 0.1.0 would refuse these as bad numbers, with no word of the upgrade."""
+    timed = any(isinstance(length, str) and _NEW_UNIT.search(length) for length in lengths)
+    return ("times_and_shares",) * (timed or (isinstance(rate, str) and "%" in rate))
 
 
 class Request(Struct, tag_field="op", kw_only=True, omit_defaults=True):
@@ -36,6 +44,7 @@ class Command(Request, kw_only=True):
     wait: bool = True
     timeout: float | None = None
     resent: bool = False  # the sender has had a `pending` for this request, and only waits on
+    utc_offset: Annotated[int, Meta(gt=-86400, lt=86400)] | None = None  # the sender's, in seconds
 
 
 class Timed(Command, kw_only=True):
@@ -50,11 +59,15 @@ class Timed(Command, kw_only=True):
     then: str | None = None  # the action that follows the ramp or window
 
     def needs(self) -> tuple[str, ...]:
-        return () if self.then is None else ("actions",)
+        units = _units((self.at, self.over, self.duration, self.duration_alias))
+        return units if self.then is None else (*units, "actions")
 
 
 class Set(Timed, tag="set", kw_only=True):
     lr: float | str
+
+    def needs(self) -> tuple[str, ...]:
+        return (*super().needs(), *_units(rate=self.lr))
 
 
 class Scale(Timed, tag="scale", kw_only=True):
@@ -65,18 +78,42 @@ class Cooldown(Timed, tag="cooldown", kw_only=True):
     length: int | float | str
     to: float | str = 0.0
 
+    def needs(self) -> tuple[str, ...]:
+        return (*super().needs(), *_units((self.length,), self.to))
+
 
 class Follow(Timed, tag="follow", kw_only=True):
     schedule: dict[str, Any]
     name: str = "a schedule"
 
 
-class Undo(Command, tag="undo"):
+class Withdrawal(Command, kw_only=True):
+    """A command that ends overrides: at once, or by a ramp of `over` updates."""
+
+    over: int | float | str | None = None
+    shape: str | None = None
+
+    def needs(self) -> tuple[str, ...]:
+        return () if self.over is None else ("ramp_back",)
+
+
+class Undo(Withdrawal, tag="undo"):
     pass
 
 
-class Clear(Command, tag="clear", kw_only=True):
+class Clear(Withdrawal, tag="clear", kw_only=True):
     override: str | None = None
+
+
+# Release 0.1.0 would ignore `over`, and end the overrides at once. It refuses these two ops.
+
+
+class UndoOver(Undo, tag="undo_over", kw_only=True):
+    over: int | float | str
+
+
+class ClearOver(Clear, tag="clear_over", kw_only=True):
+    over: int | float | str
 
 
 class Act(Command, kw_only=True):
@@ -164,7 +201,7 @@ class Forget(Question, tag="forget"):
 
 AnyTimed: TypeAlias = Set | Scale | Cooldown | Follow
 AnyAct: TypeAlias = Save | Stop | Pause | Unpause | Do
-AnyCommand: TypeAlias = AnyTimed | Undo | Clear | AnyAct
+AnyCommand: TypeAlias = AnyTimed | Undo | Clear | UndoOver | ClearOver | AnyAct
 AnyQuestion: TypeAlias = (
     Ping | GetStatus | GetRuns | GetHistory | GetPath | GetCurve | GetExport | GetOutlets | Forget | Note
 )

@@ -31,6 +31,7 @@ class Override(Struct, frozen=True, omit_defaults=True):
     origin: float | None = None  # where a ramp began, fixed by the trainer at its first update
     span: int = 1  # how many groups it aims at, from `group` on
     aim: str | None = None  # the name that `group` was found by, for ranks that hold other groups
+    leaving: "tuple[Override, ...]" = ()  # the ended overrides that it ramps back from
 
 
 class Drop(Struct, frozen=True):
@@ -130,6 +131,7 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     stall_after: float | None = None
     abilities: Abilities | None = None
     pause_left: float | None = None  # seconds until a pause ends by itself
+    pace: float | None = None  # seconds an update lately; 0 until that is known. Release 0.1.0 sends none
 
 
 class Process(Struct, frozen=True):

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from lrd._records.checkpoint import Hearsay
 from lrd._steering.aims import Layout
+from lrd._steering.pace import Pace
 from lrd._steering.plan import Plan
 from lrd.protocol import Change, Override
 from lrd_client._daemon.samples import Samples, Update
@@ -79,8 +80,9 @@ class Board:
     `last` is apart from `standing` because every update replaces it, and a plain tuple is the cheapest value.
     """
 
-    __slots__ = ("last", "samples", "standing", "vitals")
+    __slots__ = ("last", "pace", "samples", "standing", "vitals")
 
     def __init__(self, standing: Standing, last: Update) -> None:
         self.standing, self.last, self.samples = standing, last, Samples()
         self.vitals = Vitals()
+        self.pace = Pace()  # the one thing here that the background thread writes

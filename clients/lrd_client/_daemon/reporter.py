@@ -31,7 +31,8 @@ class Reporter:
     def __init__(self, board: Board) -> None:
         self._board = board
         self._told: str | None = None  # the last change that this connection has carried
-        self._pace: tuple[int, float | None, float] = (board.last[0] + 1, None, 0.0)
+        self._first_guess = 0.0  # of the seconds an update takes, until the pace is known
+        self._seen = board.last[0] + 1
         self._pulse = Pulse(board.vitals, board.last[0] + 1)
 
     def hello(self, welcome: Snapshot | None) -> Hello:
@@ -121,7 +122,8 @@ class Reporter:
             elapsed=standing.stopwatch.read(),
             steps_per_epoch=baseline.schedule.units.steps_per_epoch,
             total_steps=baseline.schedule.units.total_steps,
-            step_seconds=self._step_seconds(step + 1, standing.stopwatch.began),
+            step_seconds=self._board.pace.seconds or self._first_guess,
+            pace=self._board.pace.seconds,
             ranks=standing.ranks,
             missing_ranks=standing.missing_ranks,
             framework=framework and framework[0],
@@ -130,12 +132,11 @@ class Reporter:
         )
 
     def _feel(self, step: int) -> None:
+        standing, clock = self._board.standing, time.monotonic()
+        if step > self._seen and standing.stopwatch.began is not None:
+            self._seen, self._first_guess = (
+                step,
+                (clock - standing.stopwatch.began) / (step - standing.origin.step),
+            )
+            self._board.pace.look(step, clock)
         self._pulse.feel(step, paused=False)
-
-    def _step_seconds(self, steps: int, began: float | None) -> float:
-        """The pace since the last report that saw progress."""
-        earlier_steps, earlier, pace = self._pace
-        if steps > earlier_steps and began is not None:
-            clock = time.monotonic()
-            self._pace = steps, clock, (pace := (clock - (earlier or began)) / (steps - earlier_steps))
-        return pace

@@ -14,15 +14,17 @@ from lrd.protocol import Reply, Shape
 _Decorator = Callable[[Any], Any]
 _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
 
-_RAMP = click.option("--over", metavar="N", help="Ramp there over N updates (or 2ep, 5%).")
+_RAMP = click.option("--over", metavar="N", help="Ramp there over N updates (or 2k, 30min, 2ep, 5%).")
+_RAMP_BACK = click.option("--over", metavar="N", help="Ramp back over N updates (or 2k, 30min, 2ep, 5%).")
+_SHAPE = click.option(
+    "--shape",
+    metavar="|".join(get_args(Shape)),
+    shell_complete=lambda context, option, typed: [s for s in get_args(Shape) if s.startswith(typed)],
+    help="The ramp's shape.  [default: linear]",
+)
 _TIMING: list[_Decorator] = [
-    click.option("--at", metavar="STEP|+N", help="Start at that step, or N updates from now."),
-    click.option(
-        "--shape",
-        metavar="|".join(get_args(Shape)),
-        shell_complete=lambda context, option, typed: [s for s in get_args(Shape) if s.startswith(typed)],
-        help="The ramp's shape.  [default: linear]",
-    ),
+    click.option("--at", metavar="STEP|+N|TIME", help="Start at that step, N from now, or at a time: 23:10."),
+    _SHAPE,
     click.option("--for", "duration", metavar="N", help="End after N updates, the ramp included."),
     click.option(
         "--group",
@@ -69,11 +71,13 @@ def _change(name: str, *options: _Decorator) -> Callable[[Callable[..., Reply]],
 def set_rate(control: Control, rate: str, **options: Any) -> Reply:
     """Use RATE from the next update until it is cleared.
 
-    RATE is that of the fastest parameter group; the others keep their ratio to it.
+    RATE is that of the fastest parameter group; the others keep their ratio to it. 10% is a
+    share of the run's peak rate.
 
     \b
       lrctl set 1e-4 --reason "loss spike"
       lrctl set 1e-4 --over 200 --for 2ep
+      lrctl set 10% --for 30min
     """
     return control.set(rate, **options)
 
@@ -92,7 +96,9 @@ def scale(control: Control, factor: str, **options: Any) -> Reply:
 @_change(
     "cooldown",
     click.argument("length"),
-    click.option("--to", default="0", metavar="RATE", help="The rate to end on.  [default: 0]"),
+    click.option(
+        "--to", default="0", metavar="RATE", help="The rate to end on, or 10% of the peak.  [default: 0]"
+    ),
     *_TIMING,
 )
 def cooldown(control: Control, length: str, **options: Any) -> Reply:
@@ -101,6 +107,7 @@ def cooldown(control: Control, length: str, **options: Any) -> Reply:
     \b
       lrctl cooldown 2000 --shape sqrt
       lrctl cooldown 10% --to 1e-6 --at 50000
+      lrctl cooldown 2h --to 10% --at 21:00
     """
     return control.cooldown(length, **options)
 
@@ -116,13 +123,13 @@ def follow(control: Control, file: str, **options: Any) -> Reply:
     return control.follow(file, **options)
 
 
-@_change("undo")
+@_change("undo", _RAMP_BACK, _SHAPE)
 def undo(control: Control, **options: Any) -> Reply:
     """End the last override that was sent and has not expired. The signal file stays in force."""
     return control.undo(**options)
 
 
-@_change("clear", click.argument("id", required=False))
+@_change("clear", click.argument("id", required=False), _RAMP_BACK, _SHAPE)
 def clear(control: Control, id: str | None, **options: Any) -> Reply:
     """Go back to the schedule: end every override, and retire the signal file.
 

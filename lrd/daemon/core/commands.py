@@ -8,13 +8,13 @@ from typing import Literal, assert_never
 from lrd import protocol
 from lrd._errors import Refused
 from lrd._steering import stack
+from lrd._steering.draft import check_reason, draft_of
 from lrd._steering.held import past_step
 from lrd._text import quoted, rate_text
 from lrd.chain._door import Progress
-from lrd.daemon.core import predict, slips
+from lrd.daemon.core import forecast, predict, ramps, slips
 from lrd.daemon.core.actions import action_commands, action_views
 from lrd.daemon.core.admission import check_additions, missing_ranks, override_id
-from lrd.daemon.core.draft import check_reason, draft_of
 from lrd.daemon.core.run import Entry, Run, Ticket
 from lrd.daemon.core.tickets import open_ticket
 from lrd.protocol import Override, Reply
@@ -38,6 +38,8 @@ def carry_out(run: Run, command: protocol.AnyCommand, request: str, now: float) 
         case protocol.Undo():
             return _withdraw(run, command, "undo", _to_undo(run), request, now)
         case protocol.Clear() if planned := action_commands.find(run, command.override, request):
+            if command.over is not None:
+                raise Refused("an action has no rate to ramp back", "Leave --over out.")
             return _stored(run, action_commands.cancel(run, planned, command, request, now))
         case protocol.Clear():
             return _withdraw(run, command, "clear", _to_clear(run, command, request), request, now)
@@ -56,6 +58,8 @@ def needs_latest_update(run: Run, command: protocol.AnyCommand) -> bool:
     """
     if command.dry_run or isinstance(command, protocol.Undo):
         return True
+    if isinstance(command, protocol.Clear):
+        return command.over is not None
     if not isinstance(command, protocol.Timed):
         return isinstance(command, protocol.Act) and command.at is not None
     if command.at is not None or (isinstance(command, protocol.Cooldown) and command.to):
@@ -89,6 +93,11 @@ def _stored(run: Run, answer: Ticket | Reply) -> Stored | Reply:
 def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stored | Reply:
     record, facts = run.record, run.record.facts
     draft = draft_of(command)
+    if draft.at and draft.at.on_clock and record.state != "running":
+        raise Refused(
+            f"{run.name} is {record.state}, so nobody knows which step it will be at then",
+            "Give --at a step, or send it again once the run trains.",
+        )
     if facts.missing_ranks and record.state == "running":
         raise Refused(
             missing_ranks(facts),
@@ -98,23 +107,33 @@ def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stor
     # so the copy that the trainer handed back is recognised, and the override is not added twice.
     keys = (override_id(request, attempt) for attempt in count())
     key = next(k for k in keys if k not in run.live or run.live[k].override.text == draft.text)
-    override = draft.fit(facts, key=key, via="socket", order=record.arrivals + 1, author=command.author)
+    override = draft.fit(
+        facts, key=key, via="socket", order=record.arrivals + 1, author=command.author, now=now
+    )
     if override.at is not None and override.at < facts.step and record.state == "running":
         raise past_step(override.at, facts.step)
     same = run.live.get(key) or _still_pending(run, override)
     if same is None:
         check_additions(run, run.overrides, [override])
     then = action_commands.then_of(run, same.override if same else override, draft.then)
-    notes = (*action_views.then_notes(then), *predict.superseding(run, override))
+    notes = (
+        *action_views.then_notes(None if draft.has_time and not command.dry_run else then),
+        *predict.superseding(run, override),
+    )
     if draft.cools and same is None:
         notes = (*slips.check_cooldown(run, run.overrides, override), *notes)
     notes = (*slips.past_the_end(facts, override), *notes)
+    if same is None:
+        notes = (*forecast.conversions(draft, override, facts), *notes)
+    zone = forecast.senders_offset(command.utc_offset, now) if draft.has_time else None
     if draft.schedule is not None:
         notes = (*notes, *stack.bind_followed(override.schedule, Progress()).buried())
         if "lr" not in draft.schedule:
             notes = (*notes, f"the schedule sets no lr; in this run it peaks at {rate_text(override.value)}")
     if command.dry_run:
-        return predict.dry_run(run, run.overrides if same else [*run.overrides, override], override, notes)
+        return predict.dry_run(
+            run, run.overrides if same else [*run.overrides, override], override, notes, zone
+        )
     if same is None:
         record.arrivals, record.problems = record.arrivals + 1, []
         run.keep(same := Entry(override, run.revise()))
@@ -124,7 +143,9 @@ def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stor
         notes = ("the same change was already on its way, and counts once", *notes)
         if same.override.start is not None:
             run.revise()  # the trainer has it; a new revision makes it say so again
-    ticket = Ticket(request, draft.text, record.revision, same.override.id, adds=True, notes=notes)
+    ticket = Ticket(
+        request, draft.text, record.revision, same.override.id, adds=True, notes=notes, utc_offset=zone
+    )
     open_ticket(run, ticket)
     return Stored(ticket)
 
@@ -146,7 +167,7 @@ def _to_clear(run: Run, command: protocol.Clear, request: str) -> Entry | None:
 
 def _withdraw(
     run: Run,
-    command: protocol.Command,
+    command: protocol.Withdrawal,
     verb: Literal["undo", "clear"],
     target: Entry | None,
     request: str,
@@ -155,6 +176,9 @@ def _withdraw(
     ending = list(run.live.values()) if target is None else [target]
     notes = slips.endings([entry.override for entry in ending], dry_run=command.dry_run)
     notes = notes or ("there was no override to clear",)
+    ramp = ramps.prepare(run, command, verb, ending, request, now)
+    if command.dry_run and ramp:
+        return ramps.dry_run(run, ramp, ending, notes)
     if command.dry_run:
         ended = {entry.override.id for entry in ending}
         return predict.dry_run(run, [o for o in run.overrides if o.id not in ended], None, notes)
@@ -168,7 +192,11 @@ def _withdraw(
     what = f"{verb} of {target.override.text}" if target else verb
     run.note(now, "withdrawn", None, id=key, step=run.record.facts.step, text=what, **who)
     notes += action_commands.cancel_thens(run, {e.override.id for e in ending}, command.author, now)
-    ticket = Ticket(request, what, revision, key, notes=notes)
+    ticket = (
+        ramps.begin(run, ramp, request, notes, now)
+        if ramp
+        else Ticket(request, what, revision, key, notes=notes)
+    )
     open_ticket(run, ticket)
     return Stored(ticket, cleared_all=target is None)
 
@@ -177,7 +205,9 @@ def _last_arrival(run: Run) -> Entry | None:
     unexpired = (
         entry for entry in run.live.values() if stack.stop_of(entry.override) > run.record.facts.step
     )
-    from_socket = [entry for entry in unexpired if entry.override.via == "socket"]
+    from_socket = [
+        entry for entry in unexpired if entry.override.via == "socket" and not entry.override.leaving
+    ]
     return max(from_socket, key=lambda entry: entry.override.order, default=None)
 
 

@@ -24,7 +24,7 @@ def put_in_force(
     }
     places = {key: place for place, key in enumerate(ids.values())}
     new = [(line, ids[line.key]) for line in lines if line.key not in record.lines]
-    added = [_fit(run, line, key, places[key], author) for line, key in new]
+    added = [_fit(run, line, key, places[key], author, now) for line, key in new]
     moved = {
         key: replace(run.live[key].override, order=places[key], reason=line.draft.reason)
         for line in lines
@@ -74,8 +74,8 @@ def _then(run: Run, line: SignalLine, override: Override) -> Action | None:
         raise refusal._at(f"line {line.number}") from None
 
 
-def _fit(run: Run, line: SignalLine, key: str, place: int, author: str | None) -> Override:
+def _fit(run: Run, line: SignalLine, key: str, place: int, author: str | None, now: float) -> Override:
     try:
-        return line.draft.fit(run.record.facts, key=key, via="file", order=place, author=author)
+        return line.draft.fit(run.record.facts, key=key, via="file", order=place, author=author, now=now)
     except Refused as refusal:
         raise refusal._at(f"line {line.number}") from None

@@ -7,6 +7,7 @@ from lrd._steering.held import HeldOverrides
 from lrd._steering.outline import reported_baseline
 from lrd._steering.plan import Plan
 from lrd._text import rate_text
+from lrd.daemon.core import forecast
 from lrd.daemon.core.run import Run
 from lrd.protocol import Override, Reply
 
@@ -24,7 +25,13 @@ def superseding(run: Run, override: Override) -> tuple[str, ...]:
     )[:10]
 
 
-def dry_run(run: Run, overrides: list[Override], added: Override | None, notes: tuple[str, ...]) -> Reply:
+def dry_run(
+    run: Run,
+    overrides: list[Override],
+    added: Override | None,
+    notes: tuple[str, ...],
+    utc_offset: int | None = None,
+) -> Reply:
     """The answer if the run held `overrides`, supposing that the schedule stays at its last rate.
 
     It takes the steps that the trainer takes, with the trainer's code, so the two cannot disagree.
@@ -42,10 +49,12 @@ def dry_run(run: Run, overrides: list[Override], added: Override | None, notes: 
         notes = (*notes, f"the {link} link would hide it")
     if step > facts.step:
         notes = (*notes, "the rate beneath it may have moved by then")
-    if added:
+    if added and utc_offset is None:
         notes = (*course(added, step), *notes)
     lr, previous = stack.aimed_at(added, rates), stack.aimed_at(added, facts.lrs)
     move = f"at step {step:,} the rate would go {rate_text(previous)} -> {rate_text(lr)}"
+    if added and utc_offset is not None:
+        move += forecast.course(run, added, step, utc_offset)
     return Reply("dry_run", run.name, None, step, lr, previous, f"dry run: {move}. Nothing changed.", notes)
 
 
@@ -55,10 +64,10 @@ def course(override: Override, start: int) -> list[str]:
     if override.over and override.over > (override.duration or math.inf):
         notes.append("its window ends before its ramp does")
     elif override.over:
-        goal = {"set": rate_text(override.value), "scale": f"{override.value:g} times the rate beneath"}
+        goal = rate_text(override.value) if override.kind == "set" else forecast.goal(override)
         last = start + override.over - 1
-        notes.append(f"it ramps to {goal.get(override.kind, 'the schedule')}, reached at step {last:,}")
-    if override.duration:
+        notes.append(f"it ramps to {goal}, reached at step {last:,}")
+    if override.duration and not override.leaving:
         notes.append(f"its last update is step {start + override.duration - 1:,}")
     return notes
 

@@ -60,6 +60,7 @@ class Ticket(Struct, omit_defaults=True):
     adds: bool = False  # whether it adds `override`, or ends it
     notes: tuple[str, ...] = ()
     action: str | None = None  # if it is about an action: its name, and `override` is then its id
+    utc_offset: int | None = None  # the sender's, if the command was given in time
 
 
 class Planned(Struct, omit_defaults=True):

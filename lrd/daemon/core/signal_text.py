@@ -12,8 +12,8 @@ import msgspec
 
 from lrd import protocol
 from lrd._errors import Refused, suggest
+from lrd._steering.draft import OverrideDraft, draft_of
 from lrd._text import not_text, quoted
-from lrd.daemon.core.draft import OverrideDraft, draft_of
 
 _LABEL = re.compile(r"""["']?(lr|learning[ _-]?rate)["']?\s*[:=]\s*""", re.IGNORECASE)
 _COMMANDS: dict[str, tuple[type[protocol.AnyTimed], str]] = {

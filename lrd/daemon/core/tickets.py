@@ -13,6 +13,7 @@ from lrd._errors import Refused
 from lrd._steering import stack
 from lrd._steering.aims import Layout
 from lrd._text import plain, rate_text
+from lrd.daemon.core import forecast
 from lrd.daemon.core.actions import action_views
 from lrd.daemon.core.predict import course
 from lrd.daemon.core.run import Run, Ticket
@@ -52,6 +53,8 @@ def pending_reply(run: Run, ticket: Ticket) -> Reply:
     else:
         why, patience = f"the run is {record.state}; it applies when its trainer returns or resumes", 0.0
     withdraw = f" To withdraw it: lrctl clear {ticket.override} --run {run.name}" if ticket.adds else ""
+    if (entry := run.live.get(ticket.override or "")) and entry.override.leaving:
+        withdraw = withdraw.replace("withdraw it", "skip the ramp")
     return Reply(
         "pending",
         run.name,
@@ -94,7 +97,8 @@ def _final_reply(run: Run, ticket: Ticket, change: Change, overrides: Mapping[st
         if link := change.started[key]:
             return replace(reply, outcome="outranked", message=_outranked(run, override, link, lr))
         notes = (*_remarks(run, override, change, lr, previous), *notes)
-        return replace(reply, message=f"{moved} (override {key})", notes=notes)
+        reply = replace(reply, message=f"{moved} (override {key})", notes=notes)
+        return _with_course(reply, run, ticket, override, change.step)
     if key not in run.live:
         why = next((refusal_in_drop(drop) for drop in change.drop if drop.id == key), None)
         why = why or Refused(f"{ticket.text} was withdrawn before any update used it")
@@ -104,9 +108,16 @@ def _final_reply(run: Run, ticket: Ticket, change: Change, overrides: Mapping[st
         return None
     if start > change.step:
         message = f"scheduled for step {start:,} (override {key})"
-        reply = replace(reply, notes=(*course(run.live[key].override, start), *notes))
-        return replace(reply, outcome="scheduled", step=start, lr=None, previous_lr=lr, message=message)
+        reply = replace(reply, outcome="scheduled", step=start, lr=None, previous_lr=lr, message=message)
+        return _with_course(reply, run, ticket, run.live[key].override, start)
     return replace(reply, step=start, previous_lr=None, message=f"applied at step {start:,} (override {key})")
+
+
+def _with_course(reply: Reply, run: Run, ticket: Ticket, override: Override, start: int) -> Reply:
+    """With where it ends. For a command that was given in time, that is the main news."""
+    if ticket.utc_offset is None:
+        return replace(reply, notes=(*course(override, start), *reply.notes))
+    return replace(reply, message=reply.message + forecast.course(run, override, start, ticket.utc_offset))
 
 
 def _each_optimizer(run: Run, change: Change) -> list[str]:
@@ -139,7 +150,7 @@ def _outranked(run: Run, override: Override, link: str, lr: float | None) -> str
 def _remarks(
     run: Run, override: Override, change: Change, lr: float | None, previous: float | None
 ) -> list[str]:
-    remarks = course(override, change.step)
+    remarks = []
     max_lr = run.record.facts.max_lr
     if change.clamped or (max_lr is not None and override.kind != "scale" and override.value > max_lr):
         remarks.append(f"max_lr clamps the rate to {rate_text(max_lr)}")

@@ -234,7 +234,12 @@ class SignalFiles:
             self._announce(run, followed, reading.exposure)
             self.note_concerns()
         followed.lookalike = reading.lookalike
-        circumstances = (record.facts.groups, record.facts.missing_ranks, record.facts.abilities)
+        circumstances = (
+            bool(record.facts.pace),
+            record.facts.groups,
+            record.facts.missing_ranks,
+            record.facts.abilities,
+        )
         if sighting.judged != circumstances:
             if clock < sighting.settles and not disk.is_complete(reading):
                 self.next_settle = min(self.next_settle, sighting.settles)

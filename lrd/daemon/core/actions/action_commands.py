@@ -10,10 +10,10 @@ from lrd._errors import Refused
 from lrd._steering import agenda
 from lrd._steering.action_text import named_action
 from lrd._steering.held import past_step
+from lrd._steering.timing import Start, read_start
 from lrd._text import quoted
 from lrd.daemon.core.actions import action_reports, action_views
 from lrd.daemon.core.admission import missing_ranks, override_id
-from lrd.daemon.core.draft import Start, start_of
 from lrd.daemon.core.run import Planned, Run, Ticket
 from lrd.protocol import Action, Override, Reply, Via
 
@@ -28,7 +28,7 @@ def ask(run: Run, command: protocol.AnyAct, request: str, now: float, via: Via =
     action = replace(action, id=key, via=via, author=command.author, reason=command.reason or None)
     if key not in record.actions:
         _check(run, action)
-        action = _timed(run, action, start_of(command.at))
+        action = _timed(run, action, read_start(command.at), now)
         _check_room(run, action)
     if command.dry_run:
         return action_views.dry_run(run, action)
@@ -55,7 +55,7 @@ def action_of(command: protocol.AnyAct) -> Action:
             action = named_action(command.action)
         case _:
             assert_never(command)
-    if (start := start_of(command.at)) is None:
+    if (start := read_start(command.at)) is None:
         return action
     if action.name == "unpause":
         raise Refused("a paused run makes no updates, so unpause takes no --at", "Use pause --for 30min.")
@@ -140,11 +140,11 @@ def _check_room(run: Run, action: Action) -> None:
         raise Refused(f"{run.name} has its limit of 64 actions ahead", "Cancel some with lrctl clear ID.")
 
 
-def _timed(run: Run, action: Action, start: Start | None) -> Action:
+def _timed(run: Run, action: Action, start: Start | None, now: float) -> Action:
     if start is None:
         return action
     facts = run.record.facts
-    at, delay = start.fit(facts)
+    at, delay = start.fit(facts, now)
     if at is not None and at < facts.step:
         raise past_step(at, facts.step)
     return replace(action, at=at, delay=delay)

@@ -1,44 +1,23 @@
-"""From what an operator asked for to an override: first checked by itself, then fitted to a run."""
+"""From what somebody asked for to an override: first checked by itself, then fitted to a run."""
 
-from dataclasses import dataclass
+import dataclasses
 from typing import Any, Literal, assert_never, cast, get_args
 
 from msgspec.structs import replace
 
 from lrd import protocol
 from lrd._errors import Refused, suggest
-from lrd._positions import Position, Units, position
+from lrd._positions import Position
+from lrd._steering import timing
 from lrd._steering.action_text import read_then
 from lrd._steering.aims import Layout
-from lrd._steering.stack import bind_followed
-from lrd._text import non_negative, plain, quoted
+from lrd._steering.stack import aimed_at, bind_followed, with_fastest
+from lrd._text import non_negative, plain, quoted, read_rate
 from lrd.chain._door import Progress, from_data, to_data
 from lrd.protocol import Action, Facts, Override, Shape, Via
 
 
-@dataclass(frozen=True)
-class Start:
-    """The `--at` of an override or an action."""
-
-    position: Position
-    relative: bool
-
-    def __str__(self) -> str:
-        return f"{'+' * self.relative}{self.position}"
-
-    def fit(self, facts: Facts) -> tuple[int | None, int]:
-        """The step, or else the number of updates from whenever the trainer hears of it."""
-        steps = Units(facts.steps_per_epoch, facts.total_steps).steps(self.position, "--at")
-        return (None, steps) if self.relative else (steps, 0)
-
-
-def start_of(at: object) -> Start | None:
-    if at is None:
-        return None
-    return Start(position(at, "--at"), relative=isinstance(at, str) and at.strip().startswith("+"))
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class OverrideDraft:
     """An override that is sound in itself, with its positions still in the operator's units."""
 
@@ -46,7 +25,7 @@ class OverrideDraft:
     value: float
     text: str  # the same however it was typed. It identifies a signal file's line, so it is a stored format
     schedule: dict[str, Any] | None
-    at: Start | None
+    at: timing.Start | None
     over: Position | None
     shape: Shape
     duration: Position | None
@@ -56,12 +35,19 @@ class OverrideDraft:
     cools: bool  # it was asked for as a cooldown
     reason: str | None
     then: Action | None
+    of_peak: bool = False  # `value` is a percentage of the peak
 
-    def fit(self, facts: Facts, *, key: str, via: Via, order: int, author: str | None) -> Override:
-        units = Units(facts.steps_per_epoch, facts.total_steps)
-        at, delay = (None, 0) if self.at is None else self.at.fit(facts)
+    @property
+    def has_time(self) -> bool:
+        times = timing.is_time(self.over), timing.is_time(self.duration), self.at and self.at.is_time
+        return any(times)
+
+    def fit(
+        self, facts: Facts, *, key: str, via: Via, order: int, author: str | None, now: float
+    ) -> Override:
+        at, delay = self.at.fit(facts, now) if self.at else (None, 0)
         value, schedule = (self.value, None) if self.schedule is None else _fit_schedule(self.schedule, facts)
-        return Override(
+        override = Override(
             id=key,
             via=via,
             kind=self.kind,
@@ -71,15 +57,16 @@ class OverrideDraft:
             schedule=schedule,
             at=at,
             delay=delay,
-            over=_length(self.over, "--over", units),
+            over=_length(self.over, "--over", facts),
             shape=self.shape,
-            duration=_length(self.duration, "--for", units),
+            duration=_length(self.duration, "--for", facts),
             force=self.force,
             pinned=self.pinned,
             author=author,
             reason=self.reason,
             **_aim(self.group, facts),
         )
+        return replace(override, value=_peak(override, facts) * (value / 100)) if self.of_peak else override
 
 
 def check_reason(reason: str | None) -> str | None:
@@ -92,7 +79,7 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
     over = _optional_length(request.over, "--over")
     given_duration = request.duration_alias if request.duration is None else request.duration
     duration = _optional_length(given_duration, "--for")
-    at, then = start_of(request.at), None if request.then is None else read_then(request.then)
+    at, then = timing.read_start(request.at), None if request.then is None else read_then(request.then)
     group = request.group.strip() if isinstance(request.group, str) else request.group
     options = {
         "at": at,
@@ -105,19 +92,20 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
         "then": then and then.text.removeprefix("do "),
     }
     kind: Literal["set", "scale", "follow"] = "set"
-    value, schedule = 0.0, None
+    value, of_peak, schedule = 0.0, False, None
     match request:
         case protocol.Set():
-            value = non_negative(request.lr, "the rate")
-            text = f"set {_short(value)}"
+            value, of_peak = read_rate(request.lr, "the rate")
+            text = f"set {_short(value)}{'%' * of_peak}"
         case protocol.Scale():
             kind, value = "scale", non_negative(request.factor, "the factor")
             text = f"scale {_short(value)}"
         case protocol.Cooldown():
             if over is not None:
                 raise Refused("a cooldown's length is its ramp, so it takes no --over", "Leave --over out.")
-            value, over = non_negative(request.to, "--to"), _optional_length(request.length, "the length")
-            text = f"cooldown {over}" + (f" --to {_short(value)}" if value else "")
+            value, of_peak = read_rate(request.to, "--to")
+            over = _optional_length(request.length, "the length")
+            text = f"cooldown {over}" + (f" --to {_short(value)}{'%' * of_peak}" if value else "")
         case protocol.Follow():
             kind, schedule, text = "follow", request.schedule, f"follow {plain(request.name[:200])}"
         case _:
@@ -144,8 +132,26 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
         pinned=isinstance(request, protocol.Cooldown) or at is not None or duration is not None,
         cools=isinstance(request, protocol.Cooldown),
         reason=check_reason(request.reason),
+        of_peak=of_peak and value > 0,
         then=then,
     )
+
+
+def ramp_back_of(request: protocol.Withdrawal, verb: str) -> OverrideDraft | None:
+    """The override for its `--over`, if it has one. By itself it changes nothing: see `ramp_back`."""
+    draft = draft_of(
+        protocol.Scale(factor=1.0, over=request.over, shape=request.shape, reason=request.reason)
+    )
+    if draft.over is None:
+        return None
+    return dataclasses.replace(draft, text=verb + draft.text.removeprefix("scale 1"), duration=draft.over)
+
+
+def _peak(override: Override, facts: Facts) -> float:
+    """Of the groups that it aims at. 10% of the run's peak could be a slow backbone's full rate."""
+    if peak := aimed_at(override, with_fastest(facts.peak, facts.ratios, ())):
+        return peak
+    raise timing.Untimely(f"{override.text} is a share of the peak rate, which is 0 so far", "Give a rate.")
 
 
 def _short(value: float) -> str:
@@ -158,17 +164,18 @@ def _short(value: float) -> str:
 
 
 def _optional_length(value: object, name: str) -> Position | None:
-    length = None if value is None else position(value, name)
+    length = None if value is None else timing.read_length(value, name)
     if length in (0, "0ep", "0%"):
         raise Refused(f"{name} cannot be 0", "Give a length of at least one step.")
     return length
 
 
-def _length(length: Position | None, name: str, units: Units) -> int | None:
+def _length(length: Position | None, name: str, facts: Facts) -> int | None:
     if length is None:
         return None
-    if (steps := units.steps(length, name)) < 1:
-        raise Refused(f"{name} {length} is less than one step", "Give a longer length.")
+    if (steps := timing.steps_in(length, name, facts)) < 1:
+        kind = timing.Untimely if timing.is_time(length) else Refused
+        raise kind(f"{name} {length} is less than one step", "Give a longer length.")
     return steps
 
 
