@@ -6,6 +6,7 @@ import shlex
 import socket
 import sys
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -91,28 +92,34 @@ class Endpoint:
             absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
             detail = "" if absent else f" ({getattr(error, 'strerror', None) or error})"
             remedy = (
-                _under_another_name(self.path)
-                or "Start one with `lrd`, or for good with `lrctl service install`."
+                "Start one with `lrd`, or for good with `lrctl service install`."
                 if self.path
                 else "Check LRD_ENDPOINT, and that `lrd --listen` runs there."
             )
-            raise Unreachable(plain(f"no daemon answers at {self.address}{detail}"), remedy) from None
+            if folder := self._home_under_another_name:
+                detail += f", but one does in {folder}"
+                remedy = (
+                    f"It runs under another name of this host. Run: export LRD_HOME={shlex.quote(folder)}"
+                )
+            raise Unreachable(plain(f"no daemon answers at {self.address}{detail}"), plain(remedy)) from None
+
+    @cached_property
+    def _home_under_another_name(self) -> str | None:
+        """The default home names the host, so a host that is renamed loses sight of its daemon.
+
+        A trainer with no daemon probes for ever, so this is looked up only once.
+        """
+        if os.environ.get("LRD_HOME") or self.path is None or self.path.parent != home():
+            return None
+        # Other hosts' homes may lie there too, but a socket that takes a connection is on this host.
+        with suppress(OSError):
+            for other in filter(listens, home().parent.glob(f"*/{SOCKET_NAME}")):
+                return None if other == self.path else str(other.parent)
+        return None
 
 
 def tcp_address(ip: str, port: int) -> str:
     return f"tcp://[{ip}]:{port}" if ":" in ip else f"tcp://{ip}:{port}"
-
-
-def _under_another_name(path: Path) -> str | None:
-    """The default home names the host, so a host that is renamed loses sight of its daemon."""
-    if os.environ.get("LRD_HOME") or path.parent != home():
-        return None
-    # Other hosts' homes may lie there too, but a socket that takes a connection is on this host.
-    with suppress(OSError):
-        for other in filter(listens, path.parent.parent.glob(f"*/{SOCKET_NAME}")):
-            folder = shlex.quote(str(other.parent))
-            return plain(f"One runs under another name of this host. Run: export LRD_HOME={folder}")
-    return None
 
 
 def listens(path: Path) -> bool:

@@ -23,13 +23,18 @@ def write(tmp_path):
     return write
 
 
+def cli_runner():
+    """One that keeps stderr apart. From click 8.2 on they all do, and the option is gone."""
+    return CliRunner(mix_stderr=False) if hasattr(CliRunner(), "mix_stderr") else CliRunner()
+
+
 @pytest.fixture
 def command():
     """Run `preview` or `convert` in this process. A refusal is raised."""
 
     def command(name, *arguments):
         words = [str(argument) for argument in arguments]
-        result = CliRunner().invoke(getattr(schedules, name), words, catch_exceptions=False)
+        result = cli_runner().invoke(getattr(schedules, name), words, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result
 

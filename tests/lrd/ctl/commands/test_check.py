@@ -4,11 +4,11 @@ import math
 import tracemalloc
 
 import pytest
-from click.testing import CliRunner
 
 from lrd._records.logs import Log
 from lrd.ctl.main import main
 from support.curves import DIVERGING, made_up
+from support.files import cli_runner
 
 ROWS = [(500, 2.5, 0.5), (1000, 2.25, 0.75), (1500, 2.0, 1.5)]
 ENTRIES = [{"step": step, "loss": loss, "grad_norm": norm} for step, loss, norm in ROWS]
@@ -34,7 +34,7 @@ SPELLINGS = {
 
 def check(tmp_path, content, *options):
     (path := tmp_path / "log.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return CliRunner().invoke(main, ["check", str(path), *options])
+    return cli_runner().invoke(main, ["check", str(path), *options])
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
