@@ -3,15 +3,14 @@
 import math
 import socket
 import socketserver
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from http.server import BaseHTTPRequestHandler
-from typing import Any, get_args
+from typing import Any, TypeAlias, TypeVar, cast, get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import Metric, Sample
 from prometheus_client.registry import Collector
 
 from lrd._errors import Refused
@@ -23,9 +22,10 @@ from lrd.protocol import Health, Liveness, RunSummary
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MAX_CONNECTIONS = 16  # each takes a thread and a descriptor, and ZMQ aborts when descriptors run out
 _FRESH_SECONDS = 0.5
-# Writing the page for thousands of runs takes a while. By default the main thread would wait 5 ms for
-# Python's lock after each of its system calls.
-_SWITCH_SECONDS = 0.0002
+_TURN_SECONDS = 0.001
+
+_T = TypeVar("_T")
+_Gauge: TypeAlias = tuple[str, Callable[[RunSummary], float | None]]
 
 
 def _recorded(run: RunSummary) -> dict[str, float]:
@@ -33,7 +33,7 @@ def _recorded(run: RunSummary) -> dict[str, float]:
 
 
 # Name -> (help, a run's value). None leaves the run out.
-_GAUGES: dict[str, tuple[str, Callable[[RunSummary], float | None]]] = {
+_GAUGES: dict[str, _Gauge] = {
     "lrd_step": ("Updates made.", lambda run: run.step),
     "lrd_total_steps": ("Updates planned.", lambda run: run.total_steps),
     "lrd_learning_rate": ("The fastest group's rate in the last update.", lambda run: run.lr),
@@ -87,27 +87,43 @@ class Page(Collector):
                 self._text, self._written = generate_latest(self._registry), time.monotonic()
             return self._text
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         now = time.time()
-        runs = {run.name: views.summary(run.record, len(run.live), now) for run in self._runs}.values()
-        family = GaugeMetricFamily(
-            "lrd_last_update_timestamp_seconds", "When the last update was made.", labels=["run"]
+        runs = {
+            run.name: views.summary(run.record, len(run.live), now) for run in _gently(self._runs)
+        }.values()
+        last_update: _Gauge = (
+            "When the last update was made.",
+            lambda run: round(now - (run.seconds_since_update or 0.0), 3),
         )
-        for run in runs:
-            family.add_metric([run.run], round(now - (run.seconds_since_update or 0.0), 3))
-        yield family
-        for name, (meaning, read) in _GAUGES.items():
-            family = GaugeMetricFamily(name, meaning, labels=["run"])
-            for run in runs:
-                if (value := read(run)) is not None:
-                    family.add_metric([run.run], value)
-            yield family
+        for name, (meaning, read) in ({"lrd_last_update_timestamp_seconds": last_update} | _GAUGES).items():
+            values = ((run.run, read(run)) for run in runs)
+            yield _family(
+                name, meaning, (({"run": run}, value) for run, value in values if value is not None)
+            )
         for name, (meaning, label, read_each) in _LABELLED.items():
-            family = GaugeMetricFamily(name, meaning, labels=["run", label])
-            for run in runs:
-                for key, value in read_each(run).items():
-                    family.add_metric([run.run, plain(key)], value)
-            yield family
+            each = ((run.run, *item) for run in runs for item in read_each(run).items())
+            yield _family(
+                name, meaning, (({"run": run, label: plain(key)}, value) for run, key, value in each)
+            )
+
+
+def _family(name: str, meaning: str, values: Iterable[tuple[dict[str, str], float]]) -> Metric:
+    family = Metric(name, meaning, "gauge")
+    # `generate_latest` goes through these once, so they can be made as it asks for them.
+    family.samples = cast(list[Sample], (Sample(name, labels, value) for labels, value in _gently(values)))
+    return family
+
+
+def _gently(items: Iterable[_T]) -> Iterator[_T]:
+    """Pauses often. The page for thousands of runs takes a while to write, and a busy thread would keep
+    Python's lock from the main thread for 5 ms after each of that one's system calls."""
+    pause_at = time.monotonic() + _TURN_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > pause_at:
+            time.sleep(_TURN_SECONDS)
+            pause_at = time.monotonic() + _TURN_SECONDS
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
@@ -124,7 +140,6 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         except (OSError, UnicodeError, TypeError) as error:
             cause = f"cannot serve metrics on {host}:{port}: {getattr(error, 'strerror', error)}"
             raise Refused(cause, "Give --metrics an address of this host, and a free port.") from None
-        sys.setswitchinterval(_SWITCH_SECONDS)
         threading.Thread(target=self.serve_forever, args=[3600], name="metrics", daemon=True).start()
 
     def close(self) -> None:

@@ -22,6 +22,7 @@ _LISTED = 30
 _MAX_TEXT = 1000
 # Where a chat service would see the start of a mention, a tag, an entity or a link's target.
 _MARKUP = re.compile(r"(?<=[@<&])(?=\S)|(?<=\])(?=[(\[:])")
+_STYLE = re.compile(r"[*~`|]|\b_|_\b|^[#>]|:\w+:")
 
 
 @dataclass(frozen=True)
@@ -133,15 +134,21 @@ def _wording(event: Event) -> _Wording:
 def _details(event: Event) -> str:
     moved = event.lr is not None and event.previous_lr is not None
     parts = [
-        event.text or event.action,
+        _literal(event.text or event.action),
         f"the rate went from {rate_text(event.previous_lr)} to {rate_text(event.lr)}" if moved else None,
-        event.author and f"by {event.author}",
-        event.reason and f'"{event.reason}"',
+        event.author and f"by {_literal(event.author)}",
+        event.reason and f'"{_literal(event.reason)}"',
         event.message,
-        event.result,
+        _literal(event.result),
     ]
     text = ", ".join(_inert(part) for part in parts if part)
     return text and text.removesuffix(".") + "."
+
+
+def _literal(text: str | None) -> str:
+    """A user's words. Those that a chat would style go between backticks, where it styles nothing."""
+    shown = plain((text or "")[: _MAX_TEXT // 2])[: _MAX_TEXT - 10]
+    return "`" + shown.replace("`", "'") + "`" if _STYLE.search(text or "") else shown
 
 
 def _inert(text: str) -> str:

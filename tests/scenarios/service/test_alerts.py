@@ -156,13 +156,13 @@ def test_metrics_show_each_run_and_change_nothing(stopped_daemon, tmp_path):
 
 @pytest.mark.trainers
 @needs("prometheus")
-def test_the_documented_rule_fires_in_prometheus_when_a_run_stalls(stopped_daemon, tmp_path):
+def test_the_documented_rule_fires_in_prometheus_when_a_run_stalls(stopped_daemon, webhook, tmp_path):
     address, web = (free_address().removeprefix("tcp://") for _ in range(2))
     config, rules = from_the_docs("yaml")
     quick = "global: {scrape_interval: 1s, evaluation_interval: 1s}\n"
     (tmp_path / "prometheus.yml").write_text(quick + config.replace("127.0.0.1:9733", address))
     (tmp_path / "lrd-rules.yml").write_text(rules)
-    daemon = stopped_daemon.start("--metrics", address)
+    stopped_daemon.start("--metrics", address, "--notify", f"json://{webhook.address}")
 
     def ask(path):
         with suppress(OSError, ValueError):  # it is still starting
@@ -175,14 +175,11 @@ def test_the_documented_rule_fires_in_prometheus_when_a_run_stalls(stopped_daemo
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={web}"]
     with ExitStack() as cleanup:
         cleanup.callback(cleanup.enter_context(subprocess.Popen(["prometheus", *flags], cwd=tmp_path)).kill)
-        (crowd := cleanup.enter_context(closing(Crowd(daemon.home)))).join(1)
-
-        def report(waited):
-            standing = replace(facts(7), seconds_since_update=waited)
-            crowd.sockets[0].send(protocol.encode(protocol.Report(facts=standing)))
-
-        until(lambda: ask("query?query=lrd_step").get("result"), timeout=90, between=lambda: report(0.0))
+        run = Trainer(run="gpt", stall_after=5)
+        until(lambda: ask("query?query=lrd_step").get("result"), timeout=90, between=run.update)
         assert firing() == []
-        (alert,) = until(firing, timeout=90, between=lambda: report(3600.0))
-    assert (alert["labels"]["alertname"], alert["labels"]["run"]) == ("LrdRunStalled", "crowd0")
-    assert alert["annotations"]["summary"].endswith("lrctl status --run crowd0")
+        (alert,) = until(firing, timeout=90)
+        until(lambda: webhook.posts)
+    assert webhook.posts[0][1]["title"].endswith(f"has stalled at step {run.hook.step_count:,}")
+    assert (alert["labels"]["alertname"], alert["labels"]["run"]) == ("LrdRunStalled", "gpt")
+    assert alert["annotations"]["summary"].endswith("lrctl status --run gpt")

@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import zipfile
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -17,6 +19,7 @@ from support.paths import ROOT
 from support.service import free_address, needs, new_key, run
 from support.trainer import Trainer
 from support.waiting import until
+from support.webhook import Webhook
 
 USER_UNIT, TEMPLATE = ROOT / "systemd" / "lrd.service", ROOT / "systemd" / "lrd@.service"
 
@@ -122,6 +125,33 @@ def test_the_templates_command_does_the_whole_job_within_its_filters(tmp_path, m
     written = set(re.findall(r'"(/[^"]*)", O_(?:WRONLY|RDWR)', trace))
     assert f"{home}/journal.sqlite" in written
     assert [path for path in written if not path.startswith(str(home)) and "__pycache__" not in path] == []
+
+
+@pytest.mark.trainers
+@needs("systemd-analyze")
+@needs("strace")
+def test_notices_and_metrics_work_within_the_templates_filters(wrapped_daemon, tmp_path):
+    if run("strace", "-o", os.devnull, "true").returncode:
+        pytest.skip("tracing is not allowed here")
+    deny_the_rest = f"inject=!{','.join(f'?{call}' for call in allowed_calls())}:error=EPERM"
+    metrics = free_address().removeprefix("tcp://")
+    with Webhook() as webhook:
+        daemon = wrapped_daemon(
+            *["strace", "-Df", "-e", deny_the_rest, "-o", tmp_path / "trace", BIN / "lrd"],
+            *["--on-event", "cat", "--metrics", metrics],
+            LRD_NOTIFY=f"json://{webhook.address}",
+            no_proxy="127.0.0.1",
+        )
+        assert lrctl("doctor", "--test-notice").stdout.count("took a test notice") == 2
+    with closing(HTTPConnection(metrics, timeout=30)) as scraper:
+        scraper.request("GET", "/metrics")
+        assert b"lrd_step" in scraper.getresponse().read()
+    assert daemon.stop() == 0
+    trace = (tmp_path / "trace").read_text()
+    families = set(re.findall(r" socket\((AF_\w+)", trace))
+    assert "AF_INET" in families
+    assert families <= set(settings(TEMPLATE, "RestrictAddressFamilies")[0].split())
+    assert not re.findall(r"mmap\(.*PROT_WRITE\|PROT_EXEC|mprotect\(.*PROT_EXEC|CLONE_NEW", trace)
 
 
 def work(folder, daemon, address, key):

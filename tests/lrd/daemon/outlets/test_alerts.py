@@ -115,6 +115,16 @@ def test_a_reason_stays_text():
     assert desk.told[0].fields["reason"] == reason
 
 
+@pytest.mark.parametrize(
+    ("reason", "shown"),
+    [("**loud** `x`", "`**loud** 'x'`"), ("_soft_", "`_soft_`"), ("grad_norm rose", "grad_norm rose")],
+)
+def test_a_chat_cannot_style_a_reason(reason, shown):
+    desk = Desk(events="applied")
+    desk.happen("applied", reason=reason)
+    assert desk.told[0].body.startswith(f'"{shown}".\n')
+
+
 def test_many_notices_make_one_short_message_with_the_gravest_first():
     desk = Desk()
     for number in range(99):
