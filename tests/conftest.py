@@ -11,7 +11,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
 )
 pytest.register_assert_rewrite("support.trainer")
-pytest_plugins = ["support.files", "support.released"]
+pytest_plugins = ["support.files", "support.gpus", "support.released"]
 
 
 def pytest_addoption(parser):

@@ -4,6 +4,7 @@ Its argument is a schedule file. Each line on stdin is a step to hurry to, and i
 reached. In between it trains slowly, so that a command lands near the same step on any machine.
 """
 
+import os
 import select
 import sys
 from pydoc_data.topics import topics
@@ -18,6 +19,8 @@ _IDLE_SECONDS = 0.05
 
 
 def main(schedule: str) -> None:
+    # torch asks CUDA questions even for a model on the CPU, and the driver then writes ~/.nv.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", CUDA_CACHE_DISABLE="1")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     text = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")

@@ -28,7 +28,8 @@ class Samples:
         self._unsent: list[Point] = []
         self._values = defaultdict[str, list[float]](list)  # of the stretch that has not ended
         self._values_lead: bool | None = None  # whether the script records before it steps
-        self._moved = time.monotonic()
+        self._values_came = 0.0  # when the first of `_values` was collected
+        self._updated = False  # until then, `last` is a checkpoint's update
 
     def end_stretch(self, update: Update) -> int:
         """Returns the step that ends the next stretch."""
@@ -44,17 +45,22 @@ class Samples:
         for sample in [self.stream.popleft() for _ in range(len(self.stream))]:
             if isinstance(sample, tuple):
                 self._add(sample)
+                self._updated = True
             elif isinstance(sample, str):
                 name = sample
             else:
+                if not self._values:
+                    self._values_came = time.monotonic()
                 self._values[name].append(sample)
                 name = "loss"
         # A loss that is recorded before its update waits for it. But the update may never come, as when
         # GradScaler skips them all for NaN.
-        waits = self._values_lead and time.monotonic() - self._moved < _LEAD_SECONDS
+        waits = self._values_lead and time.monotonic() - self._values_came < _LEAD_SECONDS
         waits = waits and math.isfinite(sum(self._values.get("loss", ())))
         if last[2] and (last[0] > self._reached or (self._values and not waits)):
+            kept = {} if self._updated or not waits else {n: self._values.pop(n) for n in list(self._values)}
             self._add(last)
+            self._values.update(kept)
         self._unsent = thin(self._unsent, 2 * _POINTS_PER_RUN)
         return self._unsent
 
@@ -68,7 +74,7 @@ class Samples:
         metrics = {name: _mean(known) for name, values in self._values.items() if (known := _finite(values))}
         mean, highest = _mean(finite) if finite else None, max(finite, default=None)
         self._values.clear()
-        self._reached, self._moved = max(step, self._reached), time.monotonic()
+        self._reached = max(step, self._reached)
         self._unsent.append(
             Point(
                 self._reached, max(rates), max(scheduled), mean, highest, len(finite) < len(losses), metrics

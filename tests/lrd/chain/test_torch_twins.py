@@ -90,7 +90,10 @@ BY_NAME = [
     of("SequentialLR", schedulers=[LINEAR, of("CosineAnnealingLR", T_max=20)], milestones=[7]),
     of("SequentialLR", schedulers=[EXPONENTIAL, of("ConstantLR"), LINEAR], milestones=[10, 30]),
     of("SequentialLR", schedulers=[LINEAR, of("CosineAnnealingWarmRestarts", T_0=9)], milestones=[7]),
-    of("SequentialLR", schedulers=[LINEAR, EXPONENTIAL], milestones=[0]),
+    # With a milestone at 0, an older torch starts the second scheduler from the first one's rate.
+    of(
+        "SequentialLR", schedulers=[LINEAR, EXPONENTIAL], milestones=[0 if torch.__version__ >= "2.13" else 1]
+    ),
     of("SequentialLR", schedulers=[LINEAR, ONE_CYCLE, EXPONENTIAL], milestones=[7, 47]),
     of("SequentialLR", schedulers=[of("CyclicLR", base_lr=0.1, max_lr=1), LINEAR], milestones=[9]),
     of("ChainedScheduler", schedulers=[of("ConstantLR"), EXPONENTIAL, of("StepLR", step_size=9)]),

@@ -215,7 +215,7 @@ def test_no_group_is_empty():
         ({"name": "SGD", "l2": 0.1, "weight_decay": 0.1}, "both decay"),
         ({"name": "AdamW", "l2": 0.1}, "both decay"),
         ({"name": "Adam", "betas": 0.9}, "betas takes 2 numbers"),
-        ({"name": "Muon"}, "Muon rejects this"),
+        ({"name": "Muon"}, "Muon rejects this" if hasattr(torch.optim, "Muon") else "has no optimizer"),
         ({"name": "LBFGS", "clip_norm": 1}, "LBFGS cannot be used with clip_norm"),
         ({"lr": 0.1}, "no optimizer section"),
         (None, "a path or a mapping"),

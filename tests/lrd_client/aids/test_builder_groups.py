@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lrd import Refused
 from lrd_client import build_optimizer
 from support.aids import weights
+from support.torch_features import FSDP_ON_THE_CPU
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -108,6 +109,7 @@ def test_a_bad_group_is_refused(groups, more, message):
         build_optimizer(weights(a=[0.0], b=[0.0]), {"name": "SGD", "param_groups": groups}, **more)
 
 
+@pytest.mark.skipif(not FSDP_ON_THE_CPU, reason="this torch shards on GPUs only")
 def test_l1_on_sharded_weights_avoids_the_sign_that_torch_2_11_cannot_shard(tmp_path):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

@@ -17,6 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lrd.chain import Chain, Warmup
 from lrd_client import EMA, attach, build_optimizer, find_lr
+from support.torch_features import FSDP_ON_THE_CPU
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -103,9 +104,10 @@ def main(folder):
         "chain": run(chain=Chain([Warmup(length=2)])),
         "zero, no sweep": run("zero", sweep=False),
         "zero": run("zero", report=lambda update, loss: loss / (update != 5)),
-        "fsdp, no sweep": run("fsdp", sweep=False),
-        "fsdp": run("fsdp", report=lambda update, loss: loss / (update != 5)),
     }
+    sharding = "fsdp" if FSDP_ON_THE_CPU else "ddp"  # an older torch shards on GPUs only
+    outcomes["fsdp, no sweep"] = run(sharding, sweep=False)
+    outcomes["fsdp"] = run(sharding, report=lambda update, loss: loss / (update != 5))
     (folder / f"{RANK}.json").write_text(json.dumps(outcomes))
     dist.barrier()
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""What only a GPU can show: no syncs, and captured graphs. Skipped without one."""
+"""What only a GPU can show: no syncs, and captured graphs. test_gpu.py runs it where there is one."""
 
 import contextlib
 
@@ -11,7 +11,9 @@ from lrd_client import EMA, attach
 from support.trainer import receive
 from support.waiting import until
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason="needs a CUDA GPU, and a pytest of its own"
+)
 CHAINS = [None, Chain([Exponential(gamma=1.0)])]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.daemon import lrctl
+from support.torch_features import FSDP_ON_THE_CPU
 from support.torchrun import torchrun
 from support.waiting import until
 
@@ -81,6 +82,8 @@ def job(tmp_path_factory):
         patch.delenv("LRD_ENDPOINT", raising=False)
         daemon = Daemon(folder / "home", folder / "log").start()
         scenarios = ["elastic", "zero", "fsdp", "joined", "plateau", "clocked", "adrift", "late", "lone_load"]
+        if not FSDP_ON_THE_CPU:
+            scenarios.remove("fsdp")
         try:
             with torchrun(2, SCRIPT, folder, *scenarios, restarts=1):
                 pass
@@ -96,6 +99,8 @@ together = pytest.mark.xdist_group("job")
 @together
 @pytest.mark.parametrize("sharding", ["zero", "fsdp"])
 def test_a_sharded_optimizer_is_steered_and_resumed(job, sharding):
+    if sharding not in job:
+        pytest.skip("this torch shards on GPUs only")
     first, second = job[sharding]
     assert first == second
     assert (first["rates"][0], first["rates"][-3:]) == (0.1, [0.02] * 3)
