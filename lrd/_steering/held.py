@@ -113,7 +113,7 @@ class HeldOverrides:
         if not (put or started or self._drops or self._adopted or cut != self._committed_cut):
             return None
         change = Change(
-            id=hashlib.blake2b(encode([salt, self.head, step]), digest_size=10).hexdigest(),
+            id=change_id(salt, self.head, step),
             parent=self.head,
             step=step,
             revision=self.revision,
@@ -184,6 +184,10 @@ class HeldOverrides:
 
     def _replan(self, step: int) -> None:
         self.plan = Plan(self.baseline, list(self.held.values()), self._followed, step)
+
+
+def change_id(session: str, parent: str | None, step: int) -> str:
+    return hashlib.blake2b(encode([session, parent, step]), digest_size=10).hexdigest()
 
 
 def past_step(at: int, step: int) -> Refused:

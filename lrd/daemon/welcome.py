@@ -1,5 +1,8 @@
 """The steps of a trainer's hello that need the journal or a signal file. `core` makes the decisions."""
 
+from msgspec.structs import replace
+
+from lrd._steering.held import change_id
 from lrd.daemon.core import arrival, identity, reports, surprises
 from lrd.daemon.core.run import Run
 from lrd.daemon.registry import Registry
@@ -64,8 +67,11 @@ class Welcome:
             if run.record.forked_from and change.step < hello.first_step and not known:
                 # It happened before the fork. The fork's export needs it, but its history does not.
                 run.unsaved.changes[change.id] = change
-            else:
+            elif change.id == change_id(run.record.session, change.parent, change.step):
                 confirm(self._registry, run, change, now)
+            else:
+                # It was made under another daemon, whose revisions confirm no command that is stored here.
+                confirm(self._registry, run, replace(change, revision=0), now)
         named = [*(override.id for override in hello.held), *hello.lines.values()]
         arrival.register(run, hello, journal.ended(run, named, expired=self.starting), now, behind=behind)
         if not unbroken:
