@@ -38,8 +38,12 @@ class _Options(TypedDict, total=False):
     request_id: str | None
 
 
-class _Timing(_Options, total=False):
+class _When(_Options, total=False):
     at: int | str | None
+
+
+class _Timing(_When, total=False):
+    then: str | None
     over: int | str | None
     shape: str | None
     duration: int | str | None
@@ -59,7 +63,9 @@ class Control:
     `LRD_ENDPOINT` and `LRD_KEY`.
 
     Every change takes `run`, `reason`, `force`, `dry_run`, `wait`, `timeout` and `request_id`. Those that add
-    an override also take `at`, `over`, `shape`, `duration` and `group`.
+    an override also take `at`, `over`, `shape`, `duration`, `group` and `then`.
+
+    An action waits for as long as its function runs. If that raises, the reply's outcome is "failed".
     """
 
     def __init__(
@@ -81,7 +87,7 @@ class Control:
         return self._change(protocol.Scale(factor=non_negative(factor, "the factor")), options)
 
     def cooldown(self, length: int | str, to: float | str = 0.0, **options: Unpack[_Timing]) -> Reply:
-        """Ramp to the rate `to` over `length`, and hold it. The run does not stop."""
+        """Ramp to the rate `to` over `length`, and hold it. `then="stop"` ends the run there."""
         request = protocol.Cooldown(length=_scalar(length, "length"), to=_rate(to))
         return self._change(request, options)
 
@@ -113,10 +119,32 @@ class Control:
         return self._change(protocol.Undo() if over is None else protocol.UndoOver(over=over), options)
 
     def clear(self, id: str | None = None, **options: Unpack[_Ramp]) -> Reply:
-        """End the override `id`. With no id, end them all and retire the signal file. `over` ramps back."""
+        """End the override `id`, or cancel that action. `over` ramps back.
+
+        With no id, end all overrides and retire the signal file.
+        """
         if (over := options.get("over")) is not None:
             return self._change(protocol.ClearOver(override=id, over=over), options)
         return self._change(protocol.Clear(override=id), options)
+
+    def save(self, **options: Unpack[_When]) -> Reply:
+        """Have every rank call the script's "save" function."""
+        return self._change(protocol.Save(), options)
+
+    def stop(self, *, save: bool = True, **options: Unpack[_When]) -> Reply:
+        """Save, and then set `hook.should_stop`. If the save fails, the run goes on."""
+        return self._change(protocol.Stop(save=save), options)
+
+    def pause(self, duration: str | None = None, **options: Unpack[_When]) -> Reply:
+        """Hold the run inside `hook.run_actions()`, until `unpause` or for a `duration` such as "30min"."""
+        return self._change(protocol.Pause(duration=duration), options)
+
+    def unpause(self, **options: Unpack[_Options]) -> Reply:
+        return self._change(protocol.Unpause(), options)
+
+    def do(self, name: str, **options: Unpack[_When]) -> Reply:
+        """Have every rank call the function that the script declared as `name`."""
+        return self._change(protocol.Do(action=protocol.action_name(name)), options)
 
     def status(self, run: str | None = None) -> protocol.Status:
         """The run's rate, and why it has that rate."""
@@ -214,7 +242,8 @@ def curve_of(control: Control, run: str | None = None) -> protocol.Curve:
 
 def _fill(command: protocol.Command, options: Mapping[str, Any]) -> float | None:
     """Put the caller's keywords into `command`, and return the time-out if one was given."""
-    known = (_Timing if isinstance(command, protocol.Timed) else _Options).__optional_keys__
+    plain_kind = _When if isinstance(command, protocol.Act) else _Options
+    known = (_Timing if isinstance(command, protocol.Timed) else plain_kind).__optional_keys__
     if isinstance(command, protocol.Withdrawal):
         known = _Ramp.__optional_keys__
     for name, value in options.items():

@@ -17,6 +17,7 @@ pytest_plugins = ["support.files", "support.gpus", "support.released"]
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=24, help="how many faults the fault test fires")
     parser.addoption("--model-faults", type=int, default=400, help="how many the requeue model fires")
+    parser.addoption("--pause", type=float, default=1, help="how many seconds the pause test lasts")
     parser.addoption("--fault-seed", type=int, default=1)
 
 

@@ -1,6 +1,7 @@
 """The one line that a training script needs."""
 
 import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lrd._errors import Refused
@@ -9,6 +10,7 @@ from lrd._positions import Units
 from lrd._text import plain
 from lrd.chain import Chain
 from lrd.protocol import run_name
+from lrd_client._actions.signals import check_main_thread
 from lrd_client._hook import Hook, hook_of
 from lrd_client._run import settings
 from lrd_client._run.arguments import checked, checked_chain
@@ -31,6 +33,8 @@ def attach(
     process_group: Any = None,
     replay: str | os.PathLike[str] | None = None,
     manual: bool = False,
+    actions: Mapping[str, Callable[[], object]] | None = None,
+    stop_on: Iterable[int] = (),
 ) -> Hook:
     """Let `lrctl` and signal files change this optimizer's rate.
 
@@ -53,6 +57,9 @@ def attach(
         replay: A file from `lrctl export`. Its changes apply at their steps, and no daemon is used.
         manual: For an optimizer that runs no step hooks. Call `before_step` and `after_step` around each
             update, and save the hook's `state_dict` yourself.
+        actions: Functions that `lrctl` may have `hook.run_actions()` call, by name. `lrctl save` and
+            `lrctl stop` call "save", and `lrctl do NAME` any other.
+        stop_on: Signals, such as `signal.SIGTERM`, that make all ranks save and set `hook.should_stop`.
 
     Raises:
         lrd.Refused: An argument is bad. The optimizer, and any hook it has, are as they were.
@@ -68,7 +75,11 @@ def attach(
         stall_after=stall_after,
         signal_file=signal_file or None,
         replay=replay,
+        actions=actions,
+        stop_on=stop_on,
     )
+    if given["stop_on"]:
+        check_main_thread()
     chain_file = plain(os.fspath(chain)) if isinstance(chain, str | os.PathLike) else None
     chain, earlier = checked_chain(chain), hook_of(members.first)
     name = given["run"] or (earlier._name if earlier else os.environ.get("LRD_RUN") or None)
@@ -82,11 +93,12 @@ def attach(
         stall_after=given["stall_after"],
         signal_file=given["signal_file"] or checked(signal_file=chain and chain.signal_file)["signal_file"],
         replay=given["replay"],
+        stop_on=given["stop_on"] or (),
         endpoint=_endpoint(),
         fresh=bool(given["fresh"]),
         script=earlier._options.script if earlier else settings.given(members),
     )
-    return Hook(members, options, process_group, earlier, manual=manual)
+    return Hook(members, options, given["actions"] or {}, process_group, earlier, manual=manual)
 
 
 def _endpoint() -> Endpoint | Refused:

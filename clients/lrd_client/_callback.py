@@ -1,7 +1,7 @@
 """What the framework callbacks share: holding `attach`'s arguments until there is an optimizer."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 
 from lrd._errors import Refused, suggest
@@ -24,6 +24,8 @@ class Keywords(TypedDict, total=False):
     signal_file: str | os.PathLike[str] | None
     process_group: Any
     replay: str | os.PathLike[str] | None
+    actions: Mapping[str, Callable[[], object]] | None
+    stop_on: Iterable[int]
 
 
 class BaseCallback:
@@ -40,7 +42,8 @@ class BaseCallback:
     ) -> None:
         for name in keywords.keys() - CHECKS.keys():
             raise TypeError(f"unknown keyword {name!r}. {suggest(name, ['monitor', *CHECKS])}")
-        checked(**keywords)
+        if stop_on := checked(**keywords).get("stop_on"):
+            keywords["stop_on"] = stop_on
         self._chain = checked_chain(chain)
         self._monitor = _checked_monitor(monitor, self._chain)
         self._keywords = {name: value for name, value in keywords.items() if value is not None}
@@ -55,7 +58,13 @@ class BaseCallback:
         return vars(self) | {"_hook": None}
 
     def _attach(
-        self, optimizer: Any, *, start_step: int | None, steps_per_epoch: int | None, total_steps: int | None
+        self,
+        optimizer: Any,
+        *,
+        start_step: int | None,
+        steps_per_epoch: int | None,
+        total_steps: int | None,
+        actions: Mapping[str, Callable[[], object]],
     ) -> Hook:
         """Attach. The framework's numbers count only where neither the keywords nor the chain give one."""
         try:
@@ -65,8 +74,14 @@ class BaseCallback:
         known = {"start_step": start_step, "steps_per_epoch": steps_per_epoch, "total_steps": total_steps}
         defaults = {name: value for name, value in known.items() if getattr(self._chain, name, None) is None}
         keywords: dict[str, Any] = defaults | self._keywords
+        keywords["actions"] = {**actions, **keywords.get("actions", {})}
         self._hook, self._reported = attach(optimizer, self._chain, **keywords), ()
+        self._hook._actions.show(runs_actions=True, reads_should_stop=True)
         return self._hook
+
+    @property
+    def _stop_on(self) -> Any:
+        return self._keywords.get("stop_on", ())
 
     # A wrong metric shows only after hours of training, so it is reported and the run goes on.
 

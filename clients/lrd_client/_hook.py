@@ -17,6 +17,8 @@ from lrd._records import checkpoint
 from lrd._records.checkpoint import SavedState
 from lrd.chain import Chain
 from lrd.chain._door import Progress
+from lrd_client._actions.acting import Acting
+from lrd_client._actions.runner import Actions
 from lrd_client._daemon.reporter import Farewell
 from lrd_client._health.recording import Recording
 from lrd_client._health.transit import scalar
@@ -42,7 +44,7 @@ def hook_of(optimizer: Any) -> "Hook | None":
     return _open.get(id(optimizer))
 
 
-class Hook(Recording):
+class Hook(Acting, Recording):
     """Steers one run. `attach` makes it. It closes itself at exit, or with its optimizer.
 
     Call it from the thread that trains.
@@ -51,13 +53,21 @@ class Hook(Recording):
     _stepper: Stepper
 
     def __init__(
-        self, members: Members, options: Options, process_group: Any, earlier: "Hook | None", *, manual: bool
+        self,
+        members: Members,
+        options: Options,
+        functions: Mapping[str, Callable[[], object]],
+        process_group: Any,
+        earlier: "Hook | None",
+        *,
+        manual: bool,
     ) -> None:
         self._members, self._options, self._ranks = members, options, RankGroup(process_group, "hook")
         self._pid = os.getpid()
         self._closed = False
         self._attachment = Attachment(members, manual=manual)
         self._stepper = Stepper(members, options.default_ratio(members.first), self._attachment.notice_load)
+        self._actions = Actions(functions, lambda: self._stepper.step, self._stepper.alert)
         self._framework: tuple[str, Callable[[], int]] | None = None
         self._undo: list[Callable[[], object]] = []
 
@@ -79,6 +89,7 @@ class Hook(Recording):
         for optimizer in (member.holder() for member in members):
             _open[id(optimizer)] = self
             self._undo.append(weakref.finalize(optimizer, self._close_unasked).detach)
+        self._actions.listen(options.stop_on)
         # A forked multiprocessing worker runs no atexit handlers, only these.
         self._undo.append(multiprocessing.util.Finalize(None, self._close_unasked, exitpriority=0).cancel)
 
@@ -157,6 +168,7 @@ class Hook(Recording):
     # What makes a hook a member of torch's `Join([model, hook])`.
 
     def join_hook(self, **kwargs: Any) -> Any:
+        self._actions.refuse_join()
         return CatchUp(self)
 
     @property
@@ -253,7 +265,7 @@ class Hook(Recording):
             self._begin(state, opening, session)
 
     def _begin(self, state: SavedState, opening: Opening, earlier: Session | None) -> None:
-        session = Session(self._options, self._ranks, state, opening, self._stepper.alert, earlier)
+        session = Session(self._options, self._ranks, state, opening, self._actions, earlier)
         session.publish(framework=self._framework)
         self._session, self._recorder = session, session.recorder
         self._stepper.begin(session)
@@ -292,3 +304,4 @@ class Hook(Recording):
             undo()
         self._attachment.remove(lambda: checkpoint.encode(self._present()))
         self._stepper.let_go()
+        self._actions.close()

@@ -16,7 +16,8 @@ class SavedHook:
     def _ignore(self, value: object = None, /, **values: object) -> None:
         pass
 
-    record = record_loss = record_metric = before_step = after_step = close = _ignore
+    should_stop = False
+    run_actions = record = record_loss = record_metric = before_step = after_step = close = _ignore
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SavedHook, (self.step_count, self.lrs, self._state)

@@ -15,8 +15,10 @@ from lrd._errors import Refused
 from lrd._positions import count
 from lrd.chain import Chain
 from lrd_client._callback import BaseCallback, Keywords
+from lrd_client._frameworks import lightning_means
 from lrd_client._health.taps import clip_and_tell, clips_plainly
 from lrd_client._hook import Hook
+from lrd_client._torch import workers
 
 __all__ = ["LrdCallback"]
 
@@ -60,6 +62,8 @@ class LrdCallback(BaseCallback, _Callback):
         lrd.Refused: An argument is bad.
     """
 
+    _unshield: Callable[[], None] | None = None
+
     def __init__(
         self,
         chain: Chain | str | os.PathLike[str] | None = None,
@@ -80,16 +84,22 @@ class LrdCallback(BaseCallback, _Callback):
     def state_key(self) -> str:
         return self._generate_state_key(optimizer=self._index)
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and self._stop_on:  # Lightning starts the loader's workers before `on_train_start`
+            self._unshield = workers.shield(self._stop_on)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # No sooner: by now the checkpoint is loaded, the Tuner is done and the data has a length.
         optimizers = self._choose(trainer)
         steered, all_steps = len(optimizers), trainer.global_step  # Lightning counts each optimizer's steps
         steps_per_epoch, total_steps = _lengths(trainer)
+        lightning_means.disarm(trainer, self._stop_on)
         hook = self._attach(
             optimizers if steered > 1 else optimizers[0],
             start_step=all_steps // steered if steered == len(trainer.optimizers) else None,
             steps_per_epoch=steps_per_epoch,
             total_steps=total_steps,
+            actions=lightning_means.functions(trainer),
         )
         hook._show_step_of("Lightning", lambda: trainer.global_step)
         self._steps_seen, self._log_due, self._held_back = hook.step_count, False, []
@@ -114,6 +124,9 @@ class LrdCallback(BaseCallback, _Callback):
             self._steps_seen = hook.step_count
             if self._log_due or self._held_back:
                 self._log_rates(trainer, hook)
+            hook.run_actions()
+            if hook.should_stop:
+                lightning_means.stop(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
@@ -131,6 +144,9 @@ class LrdCallback(BaseCallback, _Callback):
 
     def _end(self, *, lost: bool) -> None:
         """A closed hook leaves its state in the optimizer, so a checkpoint saved after this has it."""
+        if self._unshield is not None:
+            self._unshield()
+            self._unshield = None
         while self._wrapped:
             other, method = self._wrapped.pop()
             vars(other).pop(method, None)
@@ -156,7 +172,8 @@ class LrdCallback(BaseCallback, _Callback):
         return list(trainer.optimizers) if self._index is None else [trainer.optimizers[index]]
 
     def _feed_plateau(self, trainer: Trainer) -> None:
-        if self._monitor is None or self._hook is None:
+        # An evaluation on command is a look, and must not use up the plateau link's patience.
+        if self._monitor is None or self._hook is None or self._hook._actions.busy:
             return
         metrics = trainer.callback_metrics
         if self._monitor in metrics:

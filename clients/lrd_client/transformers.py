@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lrd._records import checkpoint
 from lrd.chain import Chain
 from lrd_client._callback import BaseCallback, Keywords, unsteerable
+from lrd_client._frameworks import transformers_means
 from lrd_client._health.taps import TransformersTap, calling
 from lrd_client._log import log
 
@@ -78,13 +79,15 @@ class LrdCallback(BaseCallback, TrainerCallback):
         if self._chain is not None:
             _take_over(args, optimizer)
         batches = len(loader) if has_length(loader) else 0
+        trainer = calling(Trainer)
         hook = self._attach(
             optimizer,
             start_step=state.global_step,
             steps_per_epoch=math.ceil(batches / args.gradient_accumulation_steps) or None,
             total_steps=state.max_steps,
+            actions={} if trainer is None else transformers_means.functions(trainer),
         )
-        self._listen_to(calling(Trainer))
+        self._listen_to(trainer)
         hook._show_step_of("transformers", lambda: state.global_step)
         self._training, self._fed_at, self._unmatched = True, state.global_step, None
 
@@ -110,6 +113,10 @@ class LrdCallback(BaseCallback, TrainerCallback):
         self._report_unmatched()
         if self._hook is not None and self._tap is not None:
             self._hook.record(**self._tap.take())
+        if self._hook is not None:
+            self._hook.run_actions()
+            if self._hook.should_stop:
+                control.should_training_stop = True
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -127,6 +134,8 @@ class LrdCallback(BaseCallback, TrainerCallback):
     ) -> None:
         """One evaluation calls this once for each of its datasets."""
         if not (self._training and self._hook and self._monitor) or state.global_step == self._fed_at:
+            return
+        if self._hook._actions.busy:  # an evaluation on command must not use up the plateau link's patience
             return
         metrics = kwargs["metrics"]
         name = self._monitor if self._monitor in metrics else f"eval_{self._monitor}"

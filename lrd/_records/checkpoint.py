@@ -13,7 +13,7 @@ from lrd._errors import Refused
 from lrd._records.export import is_sound
 from lrd._text import plain
 from lrd.chain._door import Counters
-from lrd.protocol import Change, Finding, Override, run_name
+from lrd.protocol import Agenda, Change, Finding, Override, run_name
 
 KEY = "lrd"
 SPARE_KEY = "lrd_state"  # for an optimizer that has a setting of its own under KEY
@@ -66,6 +66,7 @@ class SavedState(_Header, frozen=True):
     seed: str | None = None  # the lineage that the first update will take
     settings: dict[str, list[float]] = {}  # what the script gave its optimizers when the run began
     units: dict[str, int] = {}  # steps_per_epoch and total_steps, where they were given
+    agenda: Agenda | None = None
 
 
 def encode(state: SavedState) -> str:

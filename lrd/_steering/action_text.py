@@ -36,10 +36,8 @@ def named_action(name: str, *, save: bool = True, duration: object = None) -> Ac
 
 
 def _seconds(duration: object) -> float:
-    if (seconds := seconds_in(duration, "--for")) is None:
+    if not (seconds := seconds_in(duration, "--for")):
         raise Refused(
             f"a pause cannot last {quoted(duration)}", "Give a time with its unit: 90s, 30min or 2h."
         )
-    if not seconds:
-        raise Refused(f"a pause cannot last {quoted(duration)}", "Leave --for out to pause until unpause.")
     return seconds

@@ -21,6 +21,13 @@ _COMMANDS = {
         "undo": ("changes", "End the last override sent."),
         "clear": ("changes", "Go back to the schedule, or end one override."),
     },
+    "Act": {
+        "save": ("actions", "Write a checkpoint."),
+        "stop": ("actions", "Save, and end the run."),
+        "pause": ("actions", "Hold the run between two updates."),
+        "unpause": ("actions", "Let a paused run go on."),
+        "do": ("actions", "Call one of the script's functions, such as eval."),
+    },
     "Look": {
         "status": ("looks", "Show a run's rate, and why it has it."),
         "runs": ("looks", "List the runs."),
@@ -49,7 +56,7 @@ _COMMANDS = {
 }
 _MODULES = {name: module for section in _COMMANDS.values() for name, (module, _) in section.items()}
 _EPILOG = """\b
-Exit status: 0 done, 1 refused, 2 wrong usage, 3 stored but not in force,
+Exit status: 0 done, 1 refused or failed, 2 wrong usage, 3 stored but not in force,
 4 no daemon or no answer. Options follow the command: lrctl set --help."""
 
 

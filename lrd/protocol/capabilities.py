@@ -11,6 +11,7 @@ from lrd._errors import Refused
 
 # What this release can do beyond 0.1.0
 CAPABILITIES: tuple[str, ...] = (
+    "actions",
     "note",
     "outlets",
     "pages",

@@ -14,6 +14,7 @@ from lrd._steering.aims import Layout
 from lrd._steering.pace import Pace
 from lrd._steering.plan import Plan
 from lrd.protocol import Change, Override
+from lrd_client._daemon.notice import Notice
 from lrd_client._daemon.samples import Samples, Update
 from lrd_client._daemon.vitals import Vitals
 
@@ -80,9 +81,10 @@ class Board:
     `last` is apart from `standing` because every update replaces it, and a plain tuple is the cheapest value.
     """
 
-    __slots__ = ("last", "pace", "samples", "standing", "vitals")
+    __slots__ = ("last", "notice", "pace", "samples", "standing", "vitals")
 
-    def __init__(self, standing: Standing, last: Update) -> None:
+    def __init__(self, standing: Standing, last: Update, notice: Notice) -> None:
+        self.notice = notice
         self.standing, self.last, self.samples = standing, last, Samples()
         self.vitals = Vitals()
         self.pace = Pace()  # the one thing here that the background thread writes

@@ -1,5 +1,6 @@
 """The background thread that owns the socket to the daemon."""
 
+import math
 import os
 import threading
 import time
@@ -25,13 +26,15 @@ _CLOSE_SECONDS = 0.15
 class DaemonConnection:
     """One session's connection, and the thread that runs it. It outlives any number of daemon restarts.
 
-    Three things go back to the training thread: `snapshot`, `saved`, and a call of `alert`.
+    What goes back to the training thread is its public attributes, and a call of `alert`.
     """
 
     def __init__(self, reporter: Reporter, endpoint: Endpoint, alert: Callable[[], None]) -> None:
         self.snapshot: Snapshot | None = None
         self.saved: str | None = None  # the last change that the journal holds
         self.absence: str | None = None  # why no daemon has answered
+        self.heard = 0.0  # the daemon's last word, on the monotonic clock
+        self._agenda_saved: float = math.inf  # the last that the journal holds; infinite while not connected
         self._reporter = reporter
         self._endpoint = endpoint
         self._alert = alert
@@ -51,6 +54,12 @@ class DaemonConnection:
 
     def wait_for_answer(self, seconds: float) -> None:
         self._settled.wait(seconds)
+
+    def await_agenda(self, serial: int, seconds: float) -> None:
+        """Wait until the journal holds the agenda with this serial, unless there is no daemon."""
+        give_up = time.monotonic() + seconds
+        while self._agenda_saved < serial and time.monotonic() < give_up:
+            time.sleep(0.001)
 
     def wake(self) -> None:
         if self._pid == os.getpid():
@@ -74,6 +83,7 @@ class DaemonConnection:
                     self._converse(connection)
                     pause = 0.05
                 finally:
+                    self._agenda_saved = math.inf
                     connection.close(linger_ms=100 if self._leaving else 0)
             except Unreachable as absence:
                 self.absence = absence.cause
@@ -100,6 +110,7 @@ class DaemonConnection:
             connection.check_key()
             if self._leaving or time.monotonic() - heard > _REFUSED_SECONDS:
                 return
+        self._agenda_saved = 0
         if not _send(socket, self._reporter.hello(self.snapshot)):
             return
         answers, report_at = 0, heard + _REPORT_SECONDS
@@ -122,12 +133,14 @@ class DaemonConnection:
                 report_at = time.monotonic() + _REPORT_SECONDS
 
     def _take(self, message: protocol.ToTrainer) -> None:
+        self.heard = time.monotonic()
         if isinstance(message, Snapshot):
             self.snapshot, self.absence = message, None
             self._alert()
             self._settled.set()
         elif isinstance(message, protocol.Saved):
             self.saved = message.head or self.saved
+            self._agenda_saved = max(self._agenda_saved, message.agenda)
         elif isinstance(message, protocol.Rejected):
             raise Refused(f"the daemon refused this run: {message.error.removesuffix('.')}", "")
 

@@ -33,6 +33,7 @@ class Reporter:
         self._told: str | None = None  # the last change that this connection has carried
         self._first_guess = 0.0  # of the seconds an update takes, until the pace is known
         self._seen = board.last[0] + 1
+        self._agenda_told = 0  # the serial of the last agenda that this connection has carried in a report
         self._pulse = Pulse(board.vitals, board.last[0] + 1)
 
     def hello(self, welcome: Snapshot | None) -> Hello:
@@ -41,6 +42,7 @@ class Reporter:
         origin, committed = standing.origin, standing.committed
         self._told = committed.head
         self._pulse.reconnect()
+        notice, self._agenda_told = self._board.notice, 0
         return Hello(
             name=origin.name,
             lineage=welcome.lineage if welcome else standing.lineage or "",
@@ -58,6 +60,8 @@ class Reporter:
             changes=committed.unsent,
             facts=self._facts(),
             capabilities=CAPABILITIES,
+            agenda=notice.agenda,
+            age=time.monotonic() - notice.attached,
             ended=committed.hearsay.ended,
             retired=committed.hearsay.retired,
             family=welcome.family if welcome else committed.hearsay.family,
@@ -66,6 +70,8 @@ class Reporter:
         )
 
     def report(self, answers: int, leaving: Farewell = None) -> Report:
+        agenda = self._board.notice.agenda  # before the facts, so that a pause which is done shows in them
+        is_news, self._agenda_told = agenda.serial != self._agenda_told, agenda.serial
         changes = self._board.standing.committed.after(self._told)
         self._told = changes[-1].id if changes else self._told
         points = tuple(self._board.samples.collect(self._board.last))
@@ -77,6 +83,7 @@ class Reporter:
             points=points,
             answers=answers,
             leaving=leaving,
+            agenda=agenda if is_news else None,
         )
 
     def sent(self) -> None:
@@ -100,6 +107,7 @@ class Reporter:
         links = plan.explain(max(step, plan.first_step), list(finite(beneath)))
         ratios = baseline.ratios if baseline.chained else [ratio * portion for ratio in baseline.ratios]
         self._feel(step + 1)
+        notice = self._board.notice
         return Facts(
             step=step + 1,
             lrs=with_fastest_elsewhere(rates, portion),
@@ -112,7 +120,9 @@ class Reporter:
             outline=plan.outline(),
             ceiling=baseline.ceiling,
             obstacle=standing.obstacle,
-            health=self._pulse.health,
+            health=self._pulse.health if notice.pause_ends is None else "paused",
+            pause_left=notice.pause_left(),
+            abilities=notice.abilities_shown(updated=step >= standing.origin.step),
             metrics=self._board.vitals.metrics(),
             seconds_since_update=self._pulse.seconds_since_update,
             stall_after=self._pulse.patience,
@@ -139,4 +149,4 @@ class Reporter:
                 (clock - standing.stopwatch.began) / (step - standing.origin.step),
             )
             self._board.pace.look(step, clock)
-        self._pulse.feel(step, paused=False)
+        self._pulse.feel(step, paused=self._board.notice.pause_ends is not None)

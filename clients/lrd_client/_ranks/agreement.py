@@ -50,6 +50,11 @@ class Agreement:
         return self._ranks.disbanded
 
     @property
+    def store(self) -> Any:
+        """This series' corner of the store. None until this rank has a seat."""
+        return self._store
+
+    @property
     def may_propose(self) -> bool:
         return self._ranks.rank == 0 and self._proposed is None
 

@@ -12,6 +12,8 @@ from lrd._text import non_negative, quoted
 from lrd.chain import Chain
 from lrd.config import load_chain
 from lrd.protocol import run_name
+from lrd_client._actions.acting import checked_functions
+from lrd_client._actions.signals import checked_signals
 
 
 def checked(**arguments: Any) -> dict[str, Any]:
@@ -64,6 +66,8 @@ CHECKS: dict[str, Callable[[Any], object]] = {
     "max_lr": _positive,
     "stall_after": _seconds,
     "signal_file": _signal_path,
+    "actions": checked_functions,
+    "stop_on": checked_signals,
     "process_group": lambda value: value,  # only `attach` can tell, once the ranks have met
     "replay": lambda value: read_export(Path(value).expanduser()),
 }

@@ -10,7 +10,8 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from lrd.protocol import Snapshot
+from lrd.protocol import Action, Snapshot
+from lrd_client._ranks.meeting import Circle
 
 
 class Yardstick(msgspec.Struct, frozen=True):
@@ -38,6 +39,7 @@ class Decision(msgspec.Struct, frozen=True):
     cut: float
     snapshot: Snapshot | None = None  # the daemon's list of overrides, if it is new
     obstacle: tuple[str, str] | None = None  # why changes cannot reach the weights, and the remedy
+    asked: tuple[Action, ...] = ()  # by the trainer itself; the daemon's are in the snapshot
     # Only among several ranks:
     yardstick: Yardstick | None = None
     survey: int | None = None  # asks each rank for its card
@@ -56,6 +58,13 @@ class Decider(Protocol):
     @property
     def missing_ranks(self) -> tuple[int, ...]: ...
 
+    @property
+    def circle(self) -> Circle | None:
+        """Where the ranks meet for an action. None for a process on its own."""
+
+    def hurry(self, step: int) -> None:
+        """Every rank calls it as a pause ends, so that the update at `step` has what came meanwhile."""
+
     def poll(self, step: int) -> Decision | None:
         """The decision that holds from `step` on, if there is a new one."""
 
@@ -68,6 +77,7 @@ class Alone:
 
     missing_ranks = ()
     portion = 1.0
+    circle = None
 
     def __init__(self, look: Look) -> None:
         self.next_poll = math.inf
@@ -85,6 +95,9 @@ class Alone:
 
     def poll(self, step: int) -> Decision:
         return self.pass_on(self.news())
+
+    def hurry(self, step: int) -> None:
+        pass
 
     def leave(self) -> None:
         pass

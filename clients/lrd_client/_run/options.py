@@ -36,6 +36,7 @@ class Options:
     stall_after: float | None
     signal_file: str | None
     replay: Export | None
+    stop_on: tuple[int, ...]
     endpoint: Endpoint | Refused
     fresh: bool
     script: Settings  # what the optimizers were built with

@@ -3,19 +3,19 @@
 import dataclasses
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import astuple, replace
 
 from lrd._errors import Refused
 from lrd._records.checkpoint import VERSION, Hearsay, SavedState, finite
-from lrd._steering import endings
+from lrd._steering import agenda, endings
 from lrd._steering.aims import Layout
 from lrd._steering.held import HeldOverrides
 from lrd._steering.plan import Baseline, Plan
 from lrd.chain._door import Progress
-from lrd.protocol import Change, Override, Snapshot
+from lrd.protocol import Agenda, Change, Override, Snapshot
+from lrd_client._actions.runner import Actions
 from lrd_client._daemon.board import Board, Committed, Origin, Standing, Stopwatch
 from lrd_client._daemon.connection import DaemonConnection
 from lrd_client._daemon.reporter import Farewell, Reporter, with_fastest_elsewhere
@@ -23,6 +23,7 @@ from lrd_client._daemon.samples import Samples
 from lrd_client._health.recorder import Recorder
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
+from lrd_client._ranks.meeting import Circle
 from lrd_client._run import announce
 from lrd_client._run.deciders import Alone, Card, Decider, Decision, Yardstick
 from lrd_client._run.opening import Opening
@@ -47,10 +48,9 @@ class Session:
         ranks: RankGroup,
         state: SavedState,
         opening: Opening,
-        alert: Callable[[], None],
+        actions: Actions,
         earlier: "Session | None",
     ) -> None:
-        """`alert` makes the next update call `poll`. The background thread calls it when there is news."""
         self.name = state.name
         self.shown_name = state.name  # with the daemon's suffix, if it got one
         self.counters = state.plateau
@@ -58,9 +58,11 @@ class Session:
         self.is_stale = False  # overrides have ended since the last plan was made
         self.obstacle: Refused | None = None  # why changes cannot reach the weights, on any rank
         self.connection: DaemonConnection | None = None
-        self._options, self._ranks, self._alert, self._first = options, ranks, alert, state
+        self._options, self._ranks, self._actions, self._first = options, ranks, actions, state
+        self._alert = actions.alert  # makes the next update call `poll`; the background thread calls it too
         # An earlier session stays connected, and so steerable, until this one starts.
         self._earlier: Session | None = earlier if earlier is None or earlier.started else earlier._earlier
+        self._goes_on = self._earlier is not None and self._earlier.standing.lineage == state.lineage
         self._progress = Progress(state.elapsed, state.cut)
         baseline = options.baseline(state.base, list(state.ratios), self._progress)
         self._overrides = HeldOverrides(baseline, state.step, state.overrides, state.head)
@@ -89,7 +91,7 @@ class Session:
             peak=state.peak,
             stopwatch=Stopwatch(state.elapsed),
         )
-        self.board = Board(standing, (state.step - 1, list(state.scheduled), list(state.lrs)))
+        self.board = Board(standing, (state.step - 1, list(state.scheduled), list(state.lrs)), actions.notice)
         self.board.vitals.name, self.board.vitals.stall_after = state.name, options.stall_after
         self.board.vitals.load(state.health, state.step)
         self.recorder = Recorder(self.board, self.warn)
@@ -122,6 +124,18 @@ class Session:
             return 0
         return min(self._decider.next_poll, self._replay.next_step)
 
+    @property
+    def circle(self) -> Circle | None:
+        return self._decider.circle
+
+    def hold_clock(self, held: bool) -> None:
+        """A pause is no training time, so a schedule in hours stands still."""
+        self.publish(stopwatch=Stopwatch(self.standing.stopwatch.read(), None if held else time.monotonic()))
+
+    def hurry(self) -> None:
+        self._decider.hurry(self.board.last[0] + 1)
+        self._alert()
+
     def publish(self, **changes: Any) -> None:
         """Change some fields of what the background thread sees."""
         self.board.standing = replace(self.board.standing, **changes)
@@ -149,6 +163,7 @@ class Session:
         patient = self._take_over()
         self.started = True
         together = self._meet_ranks()
+        self._actions.start(self, None if self._options.replay else self._first.agenda, self._goes_on)
         self.board.vitals.silent = not self.leads
         if self.leads:
             absence = self._connect(_FIRST_ANSWER_SECONDS * patient)
@@ -166,6 +181,7 @@ class Session:
         """Take in the news that holds from `step` on. True if the rates need a new plan."""
         cut, changed, self.is_stale = self._progress.cut, self.is_stale, False
         changed = self._replay.catch_up(step, self._overrides) or changed
+        self._actions.notice_signal()
         if (decision := self._decider.poll(step)) is not None:
             changed = self._obey(decision, step) or changed
         if self._decider.missing_ranks != self.standing.missing_ranks:
@@ -176,7 +192,9 @@ class Session:
         if self.obstacle is not None:
             self._overrides.refuse(self._overrides.held, self.obstacle, step)
         peak, ratios = astuple(self._yardstick) if self._yardstick else (self.standing.peak, ())
-        return self._overrides.advance(step, beneath, None if self._options.replay else peak, ratios)
+        plan = self._overrides.advance(step, beneath, None if self._options.replay else peak, ratios)
+        self._actions.follow(self._overrides.held, step)
+        return plan
 
     def find_obstacle(self, found: Refused | None, step: int) -> None:
         """After the update at `step`: why it cannot have used lrd's rates, if there is evidence of that."""
@@ -242,6 +260,7 @@ class Session:
             lines=standing.committed.lines,
             head=standing.committed.head,
             unsent=self._unsent(),
+            agenda=agenda.for_checkpoint(self._agenda()),
             health=self.board.vitals.state(),
             optimizers=self._first.optimizers,
             hearsay=standing.committed.hearsay,
@@ -368,6 +387,7 @@ class Session:
             timed=self._overrides.timed,
             cut=self._progress.cut if replaying else self.counters.cut,
             snapshot=self._snapshot,
+            asked=self._actions.asked,
             obstacle=(found.cause, found.remedy) if (found := self._found or self._unsharable) else None,
         )
 
@@ -387,6 +407,7 @@ class Session:
             self.raise_peak(decision.yardstick.peak)
         if decision.fastest is not None and self._decider.portion != self.baseline.portion:
             self._take_portion(self._decider.portion, decision.fastest)
+        self._actions.hear(snapshot, decision.asked, step)
         if snapshot is None:
             return earlier[0] is not self.obstacle or earlier[1] is not self.baseline
         self.shown_name, self._lines = snapshot.name, snapshot.lines
@@ -395,6 +416,13 @@ class Session:
         self._opening.pass_on(snapshot.warnings if self.leads else ())
         self._overrides.adopt(snapshot.overrides, snapshot.revision, step)
         return True
+
+    def _agenda(self) -> Agenda:
+        return (
+            self.board.notice.agenda
+            if self.started
+            else self._actions.merged(self._first.agenda, self._goes_on)
+        )
 
     def _unsent(self) -> tuple[Change, ...]:
         return self.standing.committed.after(self.connection.saved if self.connection else None)

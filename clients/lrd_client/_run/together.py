@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from lrd._text import quoted
 from lrd_client._ranks.agreement import UNEVEN, Agreement
 from lrd_client._ranks.group import RankGroup
+from lrd_client._ranks.meeting import Circle
 from lrd_client._run.deciders import Alone, Card, Decision, Look, Yardstick
 
 _OBSTACLE = "obstacle"
@@ -42,6 +43,7 @@ class Together:
         self._in_force = look()
         self._card = measure()[0]  # the one that this rank gave in the last survey
         self._agreement = Agreement(ranks, step, encode(self._card))
+        self._circle = Circle(self._agreement, ranks.rank, ranks.size)
         self._cut_off = False
         # Only rank 0 uses the rest.
         self._fastest: Card | None = None
@@ -55,6 +57,14 @@ class Together:
     @property
     def missing_ranks(self) -> tuple[int, ...]:
         return tuple(range(1, self._ranks.size)) if self._cut_off else self._agreement.missing
+
+    @property
+    def circle(self) -> Circle | None:
+        return None if self._agreement.disbanded else self._circle
+
+    def hurry(self, step: int) -> None:
+        self.next_poll = step
+        self._guarded(self._propose)
 
     def open(self, in_force: Decision) -> None:
         """Rank 0's first proposal, which the others wait for. `in_force` is what all began with."""
@@ -127,7 +137,9 @@ class Together:
         decision = replace(
             decision, fastest=decision.fastest or fastest, obstacle=decision.obstacle or self._obstacle
         )
-        news = decision.snapshot or decision.survey or decision.obstacle != in_force.obstacle
+        news = (
+            decision.snapshot or decision.asked or decision.survey or decision.obstacle != in_force.obstacle
+        )
         if always or news or decision.timed or decision.cut < in_force.cut or agreement.resizes:
             agreement.propose(encode(self._own.pass_on(replace(decision, yardstick=self._yardstick()))))
 

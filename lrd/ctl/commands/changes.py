@@ -27,6 +27,9 @@ _TIMING: list[_Decorator] = [
     _SHAPE,
     click.option("--for", "duration", metavar="N", help="End after N updates, the ramp included."),
     click.option(
+        "--then", metavar="ACTION", help="After the ramp or window: save, stop, pause or a function."
+    ),
+    click.option(
         "--group",
         metavar="INDEX|NAME",
         multiple=True,
@@ -102,10 +105,10 @@ def scale(control: Control, factor: str, **options: Any) -> Reply:
     *_TIMING,
 )
 def cooldown(control: Control, length: str, **options: Any) -> Reply:
-    """Ramp from the present rate to 0 over LENGTH updates, and hold it. The run does not stop.
+    """Ramp from the present rate to 0 over LENGTH updates, and hold it.
 
     \b
-      lrctl cooldown 2000 --shape sqrt
+      lrctl cooldown 2000 --shape sqrt --then stop
       lrctl cooldown 10% --to 1e-6 --at 50000
       lrctl cooldown 2h --to 10% --at 21:00
     """
@@ -133,6 +136,6 @@ def undo(control: Control, **options: Any) -> Reply:
 def clear(control: Control, id: str | None, **options: Any) -> Reply:
     """Go back to the schedule: end every override, and retire the signal file.
 
-    With an ID from `lrctl status`, or the start of one, end only that override.
+    With an ID from `lrctl status`, or the start of one, end only that override, or cancel that action.
     """
     return control.clear(id, **options)

@@ -12,14 +12,14 @@ from rich.text import Text
 
 from lrd._text import plain, rate_text, span
 from lrd.ctl.display import vitals
-from lrd.protocol import Event, LinkStatus, Mark, OverrideStatus, RunSummary, Status
+from lrd.protocol import ActionStatus, Event, LinkStatus, Mark, OverrideStatus, RunSummary, Status
 
 NO_RUNS = "No run has made an update yet."
 
 _STYLES = {
-    **dict.fromkeys(("running", "applied", "active", "recovered"), "green"),
+    **dict.fromkeys(("running", "applied", "active", "recovered", "done"), "green"),
     **dict.fromkeys(("pending", "scheduled", "outranked", "accepted", "spike", "paused"), "yellow"),
-    **dict.fromkeys(("lost", "refused", "diverged", "non_finite", "stalled"), "red"),
+    **dict.fromkeys(("lost", "refused", "failed", "diverged", "non_finite", "stalled"), "red"),
 }
 
 
@@ -101,13 +101,26 @@ def coming(status: Status, most: int) -> Table:
             events.append((override.ramp_end, f"{name} ends its ramp"))
         if override.end is not None:
             events.append((override.end, f"{name} ends"))
+    for action in status.actions:
+        if action.state != "running" and action.step is not None and action.id:
+            events.append((action.step, f"{action.text.partition(' --at')[0]} ({action.id})"))
     if status.total_steps is not None and status.total_steps > status.step and status.state == "running":
         events.append((status.total_steps, "the run's planned end"))
-    rows = []
+    rows = [[text("  now", "yellow"), words] for words in map(_under_way, status.actions) if words][:most]
     for index, (step, what) in enumerate(sorted(events)[:most]):
         when = f", in {wait}" if (wait := vitals.time_until(status, step)) else ""
         rows.append([text("  next" * (not index), "yellow"), f"step {step:,}{when}: {what}"])
     return table(["", ""], rows)
+
+
+def _under_way(action: ActionStatus) -> str | None:
+    if action.state == "running":
+        return "; ".join(
+            filter(None, [f"{action.text}, for {span(action.seconds or 0)} so far", action.message])
+        )
+    if action.action == "unpause" and not action.id:
+        return f"paused for another {span(action.seconds or 0)}"
+    return f"{action.text} ({action.id}) is pending" if action.step is None else None
 
 
 def chain(status: Status) -> Table:
@@ -154,6 +167,17 @@ def status_page(status: Status) -> Group:
             for o in status.overrides
         )
         parts += ["", table(["  OVERRIDE", "VIA", "STATE", ""], overrides)]
+    if listed := [action for action in status.actions if action.id]:
+        actions = (
+            [
+                f"  {a.id}",
+                a.via or "-",
+                word(a.state),
+                _sentence(a.text, None if a.step is None else f"at step {a.step:,}", a.author, a.reason),
+            ]
+            for a in listed
+        )
+        parts += ["", table(["  ACTION", "VIA", "STATE", ""], actions)]
     if (ahead := coming(status, 3)).rows:
         parts += ["", ahead]
     if status.problems:
@@ -198,8 +222,12 @@ def history_table(events: Sequence[Event]) -> Table:
             continue
         time = datetime.fromisoformat(event.time).astimezone().strftime("%b %d %H:%M:%S")
         rates = None if event.lr is None else f"{rate_text(event.previous_lr)} -> {rate_text(event.lr)}"
+        if event.seconds is not None and event.action not in ("pause", "unpause"):
+            rates = ", ".join(filter(None, [event.result, f"took {span(event.seconds)}"]))
         who = " ".join(filter(None, [event.author, event.via and f"via {event.via}"]))
-        refusal = event.message if event.event == "refused" else None  # whole sentences, so it goes last
+        refusal = (
+            event.message if event.event in ("refused", "failed") else None
+        )  # whole sentences, so it goes last
         what = ": ".join(filter(None, [event.text, None if refusal else event.message]))
         detail = _sentence(what, rates, who, event.reason) + (f" [{event.id}]" if event.id else "")
         detail = "; ".join(filter(None, [detail, refusal]))

@@ -1,0 +1,48 @@
+"""What the background thread may know of a run's actions."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from lrd.protocol import Abilities, Agenda
+
+
+class Notice:
+    """It lasts as long as the hook, so an action that loads a checkpoint is still reported.
+
+    The training thread writes it, and so does rank 0's lookout while a function runs. Each field is replaced
+    whole, so readers need no lock.
+    """
+
+    def __init__(self, abilities: Abilities) -> None:
+        self.agenda = Agenda()
+        self.abilities = abilities
+        self.attached = time.monotonic()
+        self.pause_ends: float | None = None  # on the monotonic clock; infinite until unpause
+        self._writing = threading.Lock()
+
+    def abilities_shown(self, updated: bool) -> Abilities:
+        """Until an update is made, a script has had no chance to call `run_actions()`."""
+        able = self.abilities
+        if updated:
+            return able
+        return replace(
+            able, runs_actions=able.runs_actions or None, reads_should_stop=able.reads_should_stop or None
+        )
+
+    def pause_left(self) -> float | None:
+        ends = self.pause_ends
+        return None if ends is None or ends == math.inf else max(0.0, ends - time.monotonic())
+
+    def amend(self, change: Callable[[Agenda], Agenda]) -> bool:
+        """True if the agenda is now another."""
+        with self._writing:
+            earlier = self.agenda
+            agenda = replace(change(earlier), serial=earlier.serial)
+            # Every snapshot has a new revision, which is no news while there has never been an action.
+            news = agenda != earlier and bool(agenda.ahead or agenda.reports or earlier.serial)
+            self.agenda = replace(agenda, serial=earlier.serial + news)
+        return news

@@ -1,0 +1,137 @@
+"""Ranks that wait for each other in the store, as they must around an action and during a pause.
+
+No collective is used, so no wait can trip a collective's time-out, and a rank may be stuck in one meanwhile.
+Every method raises `RuntimeError` if the store is gone.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from lrd_client._ranks.agreement import Agreement
+from lrd_client._ranks.group import prefixed
+
+_GO = b"go"
+_LONGEST_NAP_SECONDS = 0.1
+_STORE_CALLS_PER_SECOND = 2000  # that all waiting ranks may make together
+_FAREWELL_SECONDS = 5.0
+
+
+class Word(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one rank has to say of its function."""
+
+    rank: int
+    result: str | None = None
+    error: str | None = None
+    gave_up: bool = False  # it raised the error again, and waits for nobody
+
+
+class Circle:
+    """The ranks of one session, and their corner of the store. The training thread uses it."""
+
+    def __init__(self, agreement: Agreement, rank: int, size: int) -> None:
+        self._agreement, self.rank, self.size = agreement, rank, size
+        self.nap_seconds = max(_LONGEST_NAP_SECONDS, size / _STORE_CALLS_PER_SECOND)
+        self._rounds = 0
+
+    @property
+    def store(self) -> Any:
+        if (store := self._agreement.store) is None:
+            raise RuntimeError("rank 0 has not attached")
+        return store
+
+    def wait(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Ask often at first, and then seldom. False if `seconds` pass first."""
+        began = time.monotonic()
+        while not condition():
+            if (waited := time.monotonic() - began) > seconds:
+                return False
+            time.sleep(min(0.001 + waited / 10, self.nap_seconds))
+        return True
+
+    def sign_in(self) -> None:
+        """Say that this rank's script calls `run_actions()`."""
+        self.store.add("callers", 1)
+
+    def all_signed_in(self) -> bool:
+        return bool(self.store.add("callers", 0) >= self.size)
+
+    def announce(self, news: bytes) -> None:
+        """On rank 0 of a paused run, whose windows stand still: the next round of news."""
+        self.store.set(f"round/{self._rounds}", news)
+        self._rounds += 1
+
+    def listen(self) -> bytes | None:
+        """On the other ranks: the next round, if it has come."""
+        if not self.store.check([key := f"round/{self._rounds}"]):
+            return None
+        news, self._rounds = bytes(self.store.get(key)), self._rounds + 1
+        if self.store.add(f"{key}/read", 1) == self.size - 1:
+            self.store.delete_key(key)
+            self.store.delete_key(f"{key}/read")
+        return news
+
+
+class Meeting:
+    """One action's: all arrive, each runs its function and comes back, and all leave.
+
+    The training thread uses it. Rank 0's lookout calls `words`, `absent` and `out` meanwhile.
+    """
+
+    def __init__(self, circle: Circle, action: str, step: int) -> None:
+        self._circle, self._store = circle, prefixed(f"action/{action}", circle.store)
+        self._here = f"here@{step}"
+
+    def arrive(self, patience: Callable[[], float]) -> Sequence[int]:
+        """Wait for all ranks. Returns those that did not come in time; every rank gets the same list."""
+        store, circle, began = self._store, self._circle, time.monotonic()
+        store.set(f"{self._here}/{circle.rank}", "1")
+        if store.add(self._here, 1) == circle.size:
+            store.compare_set("verdict", "", _GO)
+        while not circle.wait(lambda: store.check(["verdict"]), min(1.0, patience())):
+            if time.monotonic() - began > patience() and (absent := self.absent()):
+                store.compare_set("verdict", "", msgspec.json.encode(absent))
+        verdict = bytes(store.get("verdict"))
+        return () if verdict == _GO else msgspec.json.decode(verdict, type=list[int])
+
+    def come_back(self, word: Word) -> None:
+        if word != Word(word.rank):
+            self.say(word)
+        self._store.set(f"back/{word.rank}", "1")
+        self._store.add("back", 1)
+
+    def say(self, word: Word) -> None:
+        self._store.append("words", msgspec.json.encode(word).decode() + "\n")
+
+    def wait_for_all(self, seconds: float = math.inf) -> bool:
+        return self._circle.wait(lambda: self._store.add("back", 0) >= self._circle.size, seconds)
+
+    def words(self) -> list[Word]:
+        said = bytes(self._store.get("words")) if self._store.check(["words"]) else b""
+        return sorted(msgspec.json.Decoder(Word).decode_lines(said), key=lambda word: word.rank)
+
+    def absent(self) -> list[int]:
+        return self._without(self._here)
+
+    def out(self) -> list[int]:
+        """The ranks whose function has not returned."""
+        return self._without("back")
+
+    def leave(self) -> None:
+        """Rank 0 goes last: it may host the store, and after a stop it exits."""
+        store, circle = self._store, self._circle
+        store.delete_key(f"{self._here}/{circle.rank}")
+        store.delete_key(f"back/{circle.rank}")
+        store.add("left", 1)
+        if circle.rank == 0 and circle.wait(lambda: store.add("left", 0) >= circle.size, _FAREWELL_SECONDS):
+            for key in self._here, "verdict", "back", "words", "left":
+                store.delete_key(key)
+
+    def _without(self, mark: str) -> list[int]:
+        keys = [f"{mark}/{rank}" for rank in range(self._circle.size)]
+        if self._store.check(keys):
+            return []
+        return [rank for rank, key in enumerate(keys) if not self._store.check([key])]

@@ -1,0 +1,107 @@
+"""The commands that ask a trainer for an action."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from lrd._text import plain
+from lrd.control import Control
+from lrd.ctl.commands.options import json_option, runs_option
+from lrd.ctl.commands.several import send_to_each
+from lrd.protocol import Reply
+
+_Decorator = Callable[[Any], Any]
+
+_AT = click.option("--at", metavar="STEP|+N", help="Act once that many updates are made, or N from now.")
+_COMMON: list[_Decorator] = [
+    runs_option,
+    click.option("--reason", metavar="TEXT", help="Why, for the history."),
+    click.option("--dry-run", is_flag=True, help="Check that the script can do it, but do nothing."),
+    click.option("--timeout", metavar="SECONDS", help="Wait this long.  [default: as long as it runs]"),
+    click.option("--no-wait", is_flag=True, help="Return once the action is stored."),
+    json_option,
+]
+
+
+def _action(name: str, *own: _Decorator) -> Callable[[Callable[..., Reply]], click.Command]:
+    def make(send: Callable[..., Reply]) -> click.Command:
+        def run(runs: tuple[str, ...], as_json: bool, no_wait: bool, **options: Any) -> None:
+            with _spinner(f"waiting for {options.get('name', name)}", shown=not (as_json or no_wait)):
+                send_to_each(
+                    runs, lambda control: send(control, wait=not no_wait, **options), as_json, no_wait=no_wait
+                )
+
+        for decorator in reversed([*own, *_COMMON]):
+            run = decorator(run)
+        return click.command(name, help=send.__doc__)(run)
+
+    return make
+
+
+@contextmanager
+def _spinner(words: str, *, shown: bool) -> Iterator[None]:
+    """On a terminal only. Replies that come meanwhile are printed above it."""
+    if not (shown and sys.stderr.isatty() and sys.stdout.isatty()):
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True, soft_wrap=True, highlight=False)
+    dots = SpinnerColumn("line" if console.options.ascii_only else "dots")
+    columns = dots, TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True) as progress:
+        progress.add_task(plain(words), total=None)
+        yield
+
+
+@_action("save", _AT)
+def save(control: Control, **options: Any) -> Reply:
+    """Have every rank call the script's "save" function, and wait until all have returned.
+
+    \b
+      lrctl save --reason "before raising the rate"
+      lrctl save --at 50000
+    """
+    return control.save(**options)
+
+
+@_action("stop", click.option("--no-save", is_flag=True, help="Stop without a checkpoint."), _AT)
+def stop(control: Control, no_save: bool, **options: Any) -> Reply:
+    """Save, and then end the training loop. If the save fails, the run goes on.
+
+    \b
+      lrctl stop
+      lrctl cooldown 2000 --then stop
+    """
+    return control.stop(save=not no_save, **options)
+
+
+@_action(
+    "pause", click.option("--for", "duration", metavar="TIME", help="Go on after 90s, 30min or 2h."), _AT
+)
+def pause(control: Control, **options: Any) -> Reply:
+    """Hold the run between two updates. It keeps its memory, and still saves and stops.
+
+    If the daemon is gone for a minute, the run trains on.
+    """
+    return control.pause(**options)
+
+
+@_action("unpause")
+def unpause(control: Control, **options: Any) -> Reply:
+    """Let a paused run go on."""
+    return control.unpause(**options)
+
+
+@_action("do", click.argument("name"), _AT)
+def do(control: Control, name: str, **options: Any) -> Reply:
+    """Have every rank call the function that the script gave attach(actions=...) as NAME.
+
+    \b
+      lrctl do eval
+    """
+    return control.do(name, **options)
