@@ -20,6 +20,7 @@ try:
         TrainerControl,
         TrainerState,
         TrainingArguments,
+        __version__,
         optimization,
     )
     from transformers.trainer_utils import has_length
@@ -27,6 +28,13 @@ except ImportError as error:
     raise ImportError(
         "lrd_client.transformers needs transformers: pip install 'lrd[transformers]'"
     ) from error
+
+# An earlier Trainer does not ask for the rate in each update, so `_answer_once` would break its checkpoints.
+if tuple(map(int, __version__.split(".")[:2])) < (4, 51):
+    raise ImportError(
+        f"lrd_client.transformers needs transformers 4.51 or later, not {__version__}: "
+        "pip install 'transformers>=4.51'"
+    )
 
 __all__ = ["LrdCallback"]
 

@@ -79,6 +79,13 @@ def test_a_missing_framework_names_the_extra(monkeypatch, extra):
         importlib.import_module(f"lrd_client.{extra}")
 
 
+def test_a_transformers_whose_checkpoints_would_break_is_refused_at_import(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.50.3")
+    monkeypatch.delitem(sys.modules, "lrd_client.transformers")
+    with pytest.raises(ImportError, match=r"4\.51 or later, not 4\.50\.3"):
+        importlib.import_module("lrd_client.transformers")
+
+
 CRASH = """
 import sys, lrd_client
 assert not {"lightning", "pytorch_lightning", "transformers", "accelerate"} & set(sys.modules)
