@@ -1,6 +1,7 @@
 """Turning what is on the board into messages for the daemon."""
 
 import itertools
+import socket
 import time
 from typing import Literal, TypeAlias
 
@@ -49,6 +50,7 @@ class Reporter:
             session=standing.token,
             serial=next(_hellos),
             process=this_process(),
+            host=socket.gethostname(),
             first_step=origin.step,
             resumed=origin.resumed,
             forked_from=origin.forked_from,

@@ -53,6 +53,7 @@ def test_a_person_and_a_program_are_told_whatever_else_hangs(stopped_daemon, web
         *["--on-event", script(tmp_path / "hang", "exec sleep 100")],
         *["--on-event", keeper, "--on-event", "documented"],
     )
+    monkeypatch.setattr(socket, "gethostname", lambda: "node7")  # for the trainer alone
     run = Trainer(run="gpt")
     run.update()
     until(daemon.control.runs)
@@ -68,7 +69,7 @@ def test_a_person_and_a_program_are_told_whatever_else_hangs(stopped_daemon, web
 
     applied, finished = webhook.sent_to("good")[:2]
     assert "&lt;\u200bb&gt;@\u200beveryone" in applied["message"]
-    title = f"gpt on {socket.gethostname()} has finished at step {run.hook.step_count:,}"
+    title = f"gpt on node7 has finished at step {run.hook.step_count:,}"
     assert (finished["title"].replace("&nbsp;", " "), finished["type"]) == (title, "success")
     events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
     assert [(e["event"], e["repeats"]) for e in events] == [("applied", 0), ("finished", 0), ("applied", 1)]
