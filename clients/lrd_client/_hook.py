@@ -44,6 +44,10 @@ def hook_of(optimizer: Any) -> "Hook | None":
     return _open.get(id(optimizer))
 
 
+def open_hooks() -> "list[Hook]":
+    return list(dict.fromkeys(_open.values()))
+
+
 class Hook(Acting, Recording):
     """Steers one run. `attach` makes it. It closes itself at exit, or with its optimizer.
 
@@ -269,13 +273,8 @@ class Hook(Acting, Recording):
         session.publish(framework=self._framework)
         self._session, self._recorder = session, session.recorder
         self._stepper.begin(session)
-        for other in list(_open.values()):
-            if (
-                other is not self
-                and not other._closed
-                and other._name == state.name
-                and other._pid == self._pid
-            ):
+        for other in open_hooks():
+            if other is not self and other._name == state.name and other._pid == self._pid:
                 log.warning(
                     "the run name %s is used again, so the earlier optimizer is no longer steered or "
                     "scheduled, and its step and overrides pass on only through a checkpoint. "

@@ -47,6 +47,7 @@ _COMMANDS = {
     },
     "Set up": {
         "demo": ("demo", "Rescue a real training run, with no set-up."),
+        "run": ("launch", "Run an unedited training command with lrd attached."),
         "doctor": ("doctor", "Check the installation and the daemon."),
         "service": ("service", "Run the daemon under systemd."),
         "keys": ("keys", "Manage the keys of other hosts."),

@@ -1,0 +1,48 @@
+"""`lrctl run`."""
+
+import errno
+import os
+
+import click
+
+from lrd._errors import LrdError, Unreachable
+from lrd._net.endpoint import Endpoint
+from lrd._text import plain
+from lrd.ctl.host import launcher
+from lrd.protocol import run_name
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--run", "name", metavar="NAME", help="The run's name.  [default: LRD_RUN, else the script's]")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def launch(name: str | None, command: tuple[str, ...]) -> None:
+    """Run a Python training command with lrd attached, and no edit to its script.
+
+    Signals, the exit status and the terminal are the command's own. Then steer it from another terminal.
+
+    \b
+      lrctl run -- python train.py --epochs 90
+      lrctl run --run gpt -- torchrun --nproc-per-node 8 train.py
+    """
+    if name is not None:
+        os.environ["LRD_RUN"] = run_name(name)
+    if flag := launcher.isolating_flag(command):
+        _warn(f"python {flag} ignores PYTHONPATH, so lrd cannot attach. Leave {flag} out, or call attach()")
+    try:
+        Endpoint().probe()
+    except Unreachable as absence:
+        _warn(f"{absence} Training goes on, and finds the daemon once it runs")
+    except LrdError as refusal:
+        _warn(f"{refusal} Training goes on without a daemon")
+    error = launcher.become(command)
+    missing = error.errno in (errno.ENOENT, errno.ENOTDIR)
+    cause = "there is no such command" if missing else f"it cannot be started ({error.strerror})"
+    remedy = "Check its name and PATH." if missing else "For a script, name its interpreter: python train.py."
+    if missing and command[0].endswith(".py"):
+        remedy = f"Name its interpreter: lrctl run -- python {plain(command[0])}"
+    click.echo(f"error: {plain(command[0])}: {cause}.\n{remedy}", err=True)
+    click.get_current_context().exit(127 if missing else 126)
+
+
+def _warn(text: str) -> None:
+    click.echo(f"lrd: warning: {plain(text)}.", err=True)

@@ -1,0 +1,74 @@
+"""`lrctl run` as a command: what passes through it, and what it says."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.daemon import BIN, lrctl
+
+SCRIPT = """
+import json, torch
+
+def sgd(lr):
+    return torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=lr)
+
+def step(optimizer):
+    (weight,) = optimizer.param_groups[0]["params"]
+    weight.grad, before = torch.ones(1), weight.item()
+    optimizer.step()
+    weight.grad = None
+    return before - weight.item()
+
+generator, critic, unused, later = sgd(1.0), sgd(0.25), sgd(64.0), sgd(1.0)
+rates = [[step(generator), step(critic)] for _ in range(3)] + [step(later)]
+
+import lrd_client
+hook = lrd_client.attach(own := sgd(1.0), run="own")
+print(json.dumps([*rates, step(own), step(sgd(1.0)), hook.step_count]))
+"""
+
+
+def test_optimizers_that_take_turns_are_one_run_and_a_scripts_own_attach_wins(daemon):
+    daemon.signal_file("gan").write_text("0.5 --at 2\n")
+    daemon.signal_file("gan.2").write_text("0.125\n")
+    result = lrctl("run", "--run", "gan", "--", sys.executable, "-c", SCRIPT)
+    assert json.loads(result.stdout) == [[1, 0.25], [1, 0.25], [0.5, 0.125], 0.125, 1, 1, 1]
+    assert {run.run: run.step for run in daemon.control.runs()} == {"gan": 3, "gan.2": 1, "own": 1}
+    assert "warning" not in result.stderr
+
+
+def test_a_python_without_torch_loads_nothing_more_and_keeps_its_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("mine = True")
+    code = "import sys, sitecustomize; print(sitecustomize.mine, sorted(sys.modules), sys.path)"
+    command = ["sh", "-c", f'"{sys.executable}" -c "{code}"; exit 7']
+    plain = subprocess.run(["env", f"PYTHONPATH={tmp_path}", *command], capture_output=True, text=True)
+    result = lrctl("run", "--", *command, PYTHONPATH=f"{tmp_path}")
+    assert (result.returncode, result.stdout) == (7, plain.stdout)
+    assert plain.stdout.startswith("True")
+    assert "Start one with `lrd`" in result.stderr
+    assert "found nothing to attach to" in result.stderr
+
+
+def test_signals_and_input_reach_the_command_itself():
+    code = "import os, signal; print(os.getpid(), input(), flush=True); signal.pause()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([BIN / "lrctl", "run", sys.executable, "-c", code], **pipes) as process:
+        print("typed", file=process.stdin, flush=True)
+        assert process.stdout.readline() == f"{process.pid} typed\n"
+        process.terminate()
+    assert process.returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(("name", "status"), [("missing", 127), ("plain.txt", 126), ("", 126)])
+def test_a_command_that_cannot_start_gets_a_shells_status(tmp_path, name, status):
+    (tmp_path / "plain.txt").touch()
+    result = lrctl("run", "--", tmp_path / name)
+    assert (result.returncode, "found nothing" in result.stderr) == (status, False)
+    assert f"error: {tmp_path / name}" in result.stderr
+
+
+def test_an_isolated_python_is_named():
+    assert "python -I ignores PYTHONPATH" in lrctl("run", "--", sys.executable, "-uI", "-c", "").stderr
