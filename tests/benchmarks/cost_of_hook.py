@@ -28,7 +28,7 @@ def compared(rounds, **steps):
 
 
 def recording_cost(hooked, hook, warmup):
-    """As `added_cost`, for a whole update: the step, and `record` with two tensors."""
+    """As `added_cost`, for a whole update: the step, `record` with two tensors, and `run_actions`."""
     bare, scheduler = Idle(), sequential(scheduled := Idle(), warmup)
     scheduled.step()
     values = cycle(
@@ -39,6 +39,7 @@ def recording_cost(hooked, hook, warmup):
         loss, norm = next(values)
         hooked.step()
         hook.record(loss=loss, grad_norm=norm)
+        hook.run_actions()
 
     def bare_update():
         _loss, _norm = next(values)
@@ -54,7 +55,7 @@ def main():
         for what, warmup in ("no chain", None), ("during a warm-up", FAR):
             with attach(optimizer := Idle(), warmup and chain(warmup)) as hook:
                 show(
-                    f"with record(loss=, grad_norm=), {what}",
+                    f"with record and run_actions, {what}",
                     *recording_cost(optimizer, hook, warmup or 10),
                     limit=2,
                 )
