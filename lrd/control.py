@@ -42,7 +42,7 @@ class _When(_Options, total=False):
     at: int | str | None
 
 
-class _Timing(_When, total=False):
+class Timing(_When, total=False):
     then: str | None
     over: int | str | None
     shape: str | None
@@ -50,7 +50,7 @@ class _Timing(_When, total=False):
     group: int | str | None
 
 
-class _Ramp(_Options, total=False):
+class Ramp(_Options, total=False):
     over: int | str | None
     shape: str | None
 
@@ -78,17 +78,17 @@ class Control:
         self._run = run or os.environ.get("LRD_RUN") or None
         self._requester = Requester(Endpoint(endpoint, key))
 
-    def set(self, lr: float | str, **options: Unpack[_Timing]) -> Reply:
+    def set(self, lr: float | str, **options: Unpack[Timing]) -> Reply:
         """Use the rate `lr`, which may be a share of the run's peak: `"10%"`."""
-        return self._change(protocol.Set(lr=_rate(lr)), options)
+        return self._change(protocol.Set(lr=rate_argument(lr)), options)
 
-    def scale(self, factor: float | str, **options: Unpack[_Timing]) -> Reply:
+    def scale(self, factor: float | str, **options: Unpack[Timing]) -> Reply:
         """Multiply whatever rate lies beneath by `factor`."""
         return self._change(protocol.Scale(factor=non_negative(factor, "the factor")), options)
 
-    def cooldown(self, length: int | str, to: float | str = 0.0, **options: Unpack[_Timing]) -> Reply:
+    def cooldown(self, length: int | str, to: float | str = 0.0, **options: Unpack[Timing]) -> Reply:
         """Ramp to the rate `to` over `length`, and hold it. `then="stop"` ends the run there."""
-        request = protocol.Cooldown(length=_scalar(length, "length"), to=_rate(to))
+        request = protocol.Cooldown(length=scalar_argument(length, "length"), to=rate_argument(to))
         return self._change(request, options)
 
     def follow(
@@ -96,7 +96,7 @@ class Control:
         schedule: "str | os.PathLike[str] | Chain",
         *,
         values: Mapping[str, Any] | None = None,
-        **options: Unpack[_Timing],
+        **options: Unpack[Timing],
     ) -> Reply:
         """Use a whole schedule: a `Chain`, or a file that is read now, with `values` as in `load_chain`."""
         from lrd.chain import Chain
@@ -113,12 +113,12 @@ class Control:
         reply = self._change(protocol.Follow(schedule=to_data(chain), name=name), options)
         return replace(reply, notes=(*notes, *reply.notes))
 
-    def undo(self, **options: Unpack[_Ramp]) -> Reply:
+    def undo(self, **options: Unpack[Ramp]) -> Reply:
         """End the last socket override to arrive. With `over`, ramp back to what lies beneath."""
         over = options.get("over")
         return self._change(protocol.Undo() if over is None else protocol.UndoOver(over=over), options)
 
-    def clear(self, id: str | None = None, **options: Unpack[_Ramp]) -> Reply:
+    def clear(self, id: str | None = None, **options: Unpack[Ramp]) -> Reply:
         """End the override `id`, or cancel that action. `over` ramps back.
 
         With no id, end all overrides and retire the signal file.
@@ -240,18 +240,25 @@ def curve_of(control: Control, run: str | None = None) -> protocol.Curve:
     return control._curve(run)
 
 
-def _fill(command: protocol.Command, options: Mapping[str, Any]) -> float | None:
-    """Put the caller's keywords into `command`, and return the time-out if one was given."""
+def put_keywords(command: protocol.Command, options: Mapping[str, Any]) -> None:
+    """The hook takes the same keywords for the script's own changes."""
     plain_kind = _When if isinstance(command, protocol.Act) else _Options
-    known = (_Timing if isinstance(command, protocol.Timed) else plain_kind).__optional_keys__
+    known = (Timing if isinstance(command, protocol.Timed) else plain_kind).__optional_keys__
     if isinstance(command, protocol.Withdrawal):
-        known = _Ramp.__optional_keys__
+        known = Ramp.__optional_keys__
     for name, value in options.items():
         if name not in known:
             raise TypeError(f"unknown keyword {name!r}. {suggest(name, sorted(known))}")
         if value is not None and name != "timeout":
-            plain_value = _scalar(value, name) if name in ("at", "over", "duration", "group") else value
+            plain_value = (
+                scalar_argument(value, name) if name in ("at", "over", "duration", "group") else value
+            )
             setattr(command, "id" if name == "request_id" else name, plain_value)
+
+
+def _fill(command: protocol.Command, options: Mapping[str, Any]) -> float | None:
+    """Put the caller's keywords into `command`, and return the time-out if one was given."""
+    put_keywords(command, options)
     if isinstance(at := options.get("at"), str):
         setattr(command, "at", with_zone(at, time.time()))  # noqa: B010
     command.utc_offset = time.localtime().tm_gmtoff
@@ -266,12 +273,12 @@ def _age(since: datetime | timedelta | None) -> float | None:
     return None if since is None else max(0.0, since.total_seconds())
 
 
-def _rate(value: object) -> float | str:
+def rate_argument(value: object) -> float | str:
     amount, of_peak = read_rate(value, "the rate")
     return f"{amount!r}%" if of_peak else amount
 
 
-def _scalar(value: object, name: str) -> int | float | str:
+def scalar_argument(value: object, name: str) -> int | float | str:
     if isinstance(value, str):
         return value
     amount = number(value, name)

@@ -8,15 +8,19 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, Self, SupportsFloat
+from typing import Any, Self, SupportsFloat, Unpack
 
 import torch
 
+from lrd import protocol
 from lrd._errors import Refused
 from lrd._records import checkpoint
 from lrd._records.checkpoint import SavedState
+from lrd._text import non_negative
 from lrd.chain import Chain
 from lrd.chain._door import Progress
+from lrd.control import Ramp, Timing, rate_argument, scalar_argument
+from lrd.protocol import Reply
 from lrd_client._actions.acting import Acting
 from lrd_client._actions.runner import Actions
 from lrd_client._daemon.reporter import Farewell
@@ -26,13 +30,16 @@ from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.join import CatchUp
 from lrd_client._run import resume
+from lrd_client._run.calls import OwnCommand
 from lrd_client._run.opening import Opening
 from lrd_client._run.options import Options
 from lrd_client._run.session import Session
 from lrd_client._saved_hook import SavedHook
+from lrd_client._step import changer
 from lrd_client._step.attachment import Attachment
 from lrd_client._step.stepper import Stepper
 from lrd_client._torch import averaged, distributed_checkpoint
+from lrd_client._torch.compiler import uncompiled
 from lrd_client._torch.members import Members
 from lrd_client._torch.optimizers import own_counter
 from lrd_client._torch.rates import checked_rates
@@ -124,6 +131,27 @@ class Hook(Acting, Recording):
         if not self._stepper.paused:
             self._session.record_metric(metric)
 
+    # The script's own changes take `lrd.Control`'s arguments. They need no daemon, never wait, and raise only
+    # for a bad argument. They hold from the next update, and of several ranks only rank 0's calls count.
+
+    def set(self, lr: float | str, **options: Unpack[Timing]) -> Reply:
+        """Use the rate `lr`. The reply's `id` is for `clear`."""
+        return self._change(protocol.Set(lr=rate_argument(lr)), options)
+
+    def scale(self, factor: float | str, **options: Unpack[Timing]) -> Reply:
+        """Multiply whatever rate lies beneath by `factor`."""
+        return self._change(protocol.Scale(factor=non_negative(factor, "the factor")), options)
+
+    def cooldown(self, length: int | str, to: float | str = 0.0, **options: Unpack[Timing]) -> Reply:
+        """Ramp to the rate `to` over `length`, and hold it. The run does not stop."""
+        return self._change(
+            protocol.Cooldown(length=scalar_argument(length, "length"), to=rate_argument(to)), options
+        )
+
+    def clear(self, id: str | None = None, **options: Unpack[Ramp]) -> Reply:
+        """End the script's override `id`, or all of the script's. Those that an operator sent stay."""
+        return self._change(protocol.Clear(override=id), options)
+
     def before_step(self) -> None:
         """Set the rates for an update that runs no step hooks, such as a CUDA graph's `replay()`."""
         if not (self._closed or self._attachment.follows_an_engine):
@@ -183,6 +211,12 @@ class Hook(Acting, Recording):
     @property
     def join_process_group(self) -> Any:
         return self._ranks.process_group or torch.distributed.group.WORLD
+
+    @uncompiled
+    def _change(
+        self, command: OwnCommand, options: Mapping[str, Any], maker: protocol.Maker = "script"
+    ) -> Reply:
+        return changer.ask(self._stepper, self._session, changer.checked(command, options), maker)
 
     # For lrd's own finder and callbacks.
 
@@ -264,6 +298,7 @@ class Hook(Acting, Recording):
         if saved is not None and saved.lineage and here == (saved.lineage, state.step, saved.head):
             # Frameworks save and reload to move the state between devices. That is no resume.
             session.counters = saved.plateau
+            session.calls.go_back_to(saved.calls)
             self._start_over(rates_stay=True)
         else:
             self._begin(state, opening, session)

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from lrd._errors import Refused
+from lrd.protocol import Reply, refusal
+
 
 class SavedHook:
     """A closed hook: it tells how the run stood, and steers nothing."""
@@ -18,6 +21,11 @@ class SavedHook:
 
     should_stop = False
     run_actions = record = record_loss = record_metric = before_step = after_step = close = _ignore
+
+    def _refuse(self, *arguments: object, **options: object) -> Reply:
+        return refusal(Refused("this hook came from a pickle, and is closed", "Call attach() again."))
+
+    set = scale = cooldown = clear = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SavedHook, (self.step_count, self.lrs, self._state)

@@ -13,7 +13,7 @@ from lrd._errors import Refused
 from lrd._records.export import is_sound
 from lrd._text import plain
 from lrd.chain._door import Counters
-from lrd.protocol import Agenda, Change, Finding, Override, run_name
+from lrd.protocol import Agenda, Call, Change, Finding, Override, run_name
 
 KEY = "lrd"
 SPARE_KEY = "lrd_state"  # for an optimizer that has a setting of its own under KEY
@@ -39,6 +39,11 @@ class Hearsay(msgspec.Struct, frozen=True, omit_defaults=True):
     ended: dict[str, int] = {}  # as in `_steering.endings`
     retired: str | None = None  # the digest of a signal file that a `clear` took out of force
     family: str | None = None  # the lineage that first had this name, if the run has forked since
+
+
+class SavedCalls(msgspec.Struct, frozen=True):
+    waiting: tuple[Call, ...]  # the script's changes that no update has used yet
+    requests: dict[str, str]  # each `request_id` that it has used, and the call's id
 
 
 class SavedState(_Header, frozen=True):
@@ -67,6 +72,7 @@ class SavedState(_Header, frozen=True):
     settings: dict[str, list[float]] = {}  # what the script gave its optimizers when the run began
     units: dict[str, int] = {}  # steps_per_epoch and total_steps, where they were given
     agenda: Agenda | None = None
+    calls: SavedCalls | None = None
 
 
 def encode(state: SavedState) -> str:
@@ -89,7 +95,9 @@ def decode(text: object) -> SavedState:
             state.plateau.cut,
             *state.ratios,
         )
-        if not all(0 <= number < math.inf for number in numbers) or not all(map(is_sound, state.overrides)):
+        waiting = [call.adds for call in state.calls.waiting if call.adds] if state.calls else []
+        overrides = (*state.overrides, *(msgspec.structs.replace(o, start=0) for o in waiting))
+        if not all(0 <= number < math.inf for number in numbers) or not all(map(is_sound, overrides)):
             raise ValueError("a number is out of range")
     except Refused:
         raise

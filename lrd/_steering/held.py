@@ -5,16 +5,16 @@ once the update is made, `commit`. Every rank does so with the same arguments, a
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from lrd._errors import Refused
-from lrd._steering import guard, ramp_back, stack
+from lrd._steering import guard, own, ramp_back, stack
 from lrd._steering.plan import Baseline, Plan
 from lrd._steering.stack import Rates
 from lrd.chain._door import Schedule
-from lrd.protocol import Change, Drop, Override, encode, refusing_drop
+from lrd.protocol import Call, Change, Drop, Override, encode, maker_of, refusing_drop
 
 
 class HeldOverrides:
@@ -45,14 +45,21 @@ class HeldOverrides:
     def timed(self) -> bool:
         return self.baseline.schedule.timed or any(schedule.timed for schedule in self._followed.values())
 
-    def adopt(self, offered: Sequence[Override], revision: int, step: int) -> None:
-        """Take the daemon's list. What this trainer has fixed (a start, a ramp's origin) stays fixed."""
+    def adopt(
+        self, offered: Sequence[Override], revision: int, step: int, ended: Container[str] = ()
+    ) -> None:
+        """Take the daemon's list. What this trainer has fixed (a start, a ramp's origin) stays fixed.
+
+        The daemon hears of the script's overrides late, so its list says nothing about those. They go only
+        once they are among the ids that an operator has `ended`.
+        """
         self.revision, self._adopted = revision, True
         before, offered_ids = dict(self.held), {override.id for override in offered}
-        for key in [key for key in self.held if key not in offered_ids]:
-            self._end(Drop(key, "withdrawn"))
+        for key, override in before.items():
+            if key in ended if override.maker else key not in offered_ids:
+                self._end(Drop(key, "withdrawn"))
         self._ended &= offered_ids
-        for override in offered:
+        for override in (override for override in offered if not override.maker):
             if (taken := self.held.get(override.id)) is not None:
                 self.held[taken.id] = replace(
                     taken, order=override.order, restacked=override.restacked, reason=override.reason
@@ -60,6 +67,22 @@ class HeldOverrides:
             elif override.id not in self._ended:
                 starts = override.leaving and override.start is None
                 self._take(ramp_back.taken(override, before, step) if starts else override, step)
+
+    def obey(self, call: Call, step: int) -> None:
+        """Make a change that the training process asked for.
+
+        What it ends counts as expired, and not as withdrawn: a rollback to before the call brings it back.
+        """
+        try:
+            ended, added = own.effect(call, self.held, step)
+        except Refused as refusal:
+            self._drops.append(refusing_drop(call.id, "refused", refusal))
+            return
+        for key in ended:
+            del self.held[key]
+            self._drops.append(Drop(key, "expired"))
+        if added is not None:
+            self.held[added.id] = added
 
     def replay(self, put: Iterable[Override], drop: Iterable[str]) -> None:
         """Make a change from an export, in place of `adopt`."""
@@ -138,7 +161,8 @@ class HeldOverrides:
 
     def _end(self, drop: Drop) -> None:
         self.held.pop(drop.id, None)
-        self._ended.add(drop.id)
+        if not maker_of(drop.id):
+            self._ended.add(drop.id)
         self._drops.append(drop)
 
     def _end_unusable(self, step: int, groups: int) -> None:

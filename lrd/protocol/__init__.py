@@ -89,6 +89,7 @@ from lrd.protocol.terms import (
     Health,
     HealthEvent,
     Liveness,
+    Maker,
     Outcome,
     Shape,
     Via,
@@ -109,7 +110,19 @@ from lrd.protocol.trainer import (
     ToTrainer,
     Unknown,
 )
-from lrd.protocol.values import Change, Drop, Facts, Finding, LinkStatus, Outline, Override, Point, Process
+from lrd.protocol.values import (
+    Call,
+    Change,
+    Drop,
+    Facts,
+    Finding,
+    LinkStatus,
+    Outline,
+    Override,
+    Point,
+    Process,
+    maker_of,
+)
 
 __all__ = [
     "BUILT_IN_ACTIONS",
@@ -136,6 +149,7 @@ __all__ = [
     "AnyRequest",
     "AnyTimed",
     "AnyToTrainer",
+    "Call",
     "Change",
     "Clear",
     "ClearOver",
@@ -165,6 +179,7 @@ __all__ = [
     "Hello",
     "LinkStatus",
     "Liveness",
+    "Maker",
     "Mark",
     "Note",
     "Outcome",
@@ -213,6 +228,7 @@ __all__ = [
     "is_current",
     "is_from_trainer",
     "is_refusal",
+    "maker_of",
     "refusal",
     "refusal_in_drop",
     "refusal_in_reply",

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from lrd.protocol.actions import ActionStatus
-from lrd.protocol.terms import VERSION, Health, Liveness, Outcome, Via
+from lrd.protocol.terms import VERSION, Health, Liveness, Maker, Outcome, Via
 from lrd.protocol.values import LinkStatus, Point
 
 
@@ -39,7 +39,7 @@ class GroupStatus(Struct, frozen=True):
 
 class OverrideStatus(Struct, frozen=True):
     id: str
-    via: Via
+    via: Via | Maker
     text: str
     state: Literal["pending", "scheduled", "active", "outranked"]
     start: int | None
@@ -101,7 +101,7 @@ class Event(Struct, frozen=True):
     lineage: str
     id: str | None = None
     step: int | None = None
-    via: Via | None = None
+    via: Via | Maker | None = None
     author: str | None = None
     reason: str | None = None
     text: str | None = None

@@ -17,6 +17,7 @@ CAPABILITIES: tuple[str, ...] = (
     "pages",
     "times_and_shares",
     "ramp_back",
+    "own_changes",
 )
 _DAEMONS_ALONE = ("times_and_shares",)  # a trainer only ever gets steps and rates
 

@@ -15,6 +15,7 @@ MAX_RUNS = 4000
 RECENT_SECONDS = 3600
 
 Via = Literal["file", "socket"]
+Maker = Literal["script", "rescue"]  # who in the training process made an override
 Shape = Literal["linear", "cosine", "sqrt"]
 Liveness = Literal["running", "finished", "lost"]
 Health = Literal["ok", "non_finite", "diverged", "stalled", "paused"]

@@ -1,11 +1,13 @@
 """Values that daemon and trainer both hold. Journals, checkpoints and exports store them too."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from lrd.protocol.actions import Abilities
-from lrd.protocol.terms import Health, HealthEvent, Shape, Via
+from lrd.protocol.actions import Abilities, Action
+from lrd.protocol.terms import Health, HealthEvent, Maker, Shape, Via
+
+_MAKERS: dict[str, Maker] = {maker: maker for maker in get_args(Maker)}
 
 
 class Override(Struct, frozen=True, omit_defaults=True):
@@ -32,6 +34,27 @@ class Override(Struct, frozen=True, omit_defaults=True):
     span: int = 1  # how many groups it aims at, from `group` on
     aim: str | None = None  # the name that `group` was found by, for ranks that hold other groups
     leaving: "tuple[Override, ...]" = ()  # the ended overrides that it ramps back from
+
+    @property
+    def maker(self) -> Maker | None:
+        """Who in the training process made it, if no operator did. It then lies in the socket link.
+
+        The id tells, as in `script-7f3a09c2`. A field would not come back from a daemon of release 0.1.0.
+        """
+        return maker_of(self.id)
+
+
+def maker_of(key: str) -> Maker | None:
+    return _MAKERS.get(key[:-9])
+
+
+class Call(Struct, frozen=True, omit_defaults=True):
+    """A change that the training process asks for. Its id names its maker, as an override's does."""
+
+    id: str
+    adds: Override | None = None
+    then: Action | None = None
+    ends: str | None = None  # the start of the ids of its maker's overrides that it ends; "" for all
 
 
 class Drop(Struct, frozen=True):

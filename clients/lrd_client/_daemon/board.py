@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from lrd._records.checkpoint import Hearsay
 from lrd._steering.aims import Layout
-from lrd._steering.pace import Pace
 from lrd._steering.plan import Plan
 from lrd.protocol import Change, Override
 from lrd_client._daemon.notice import Notice
+from lrd_client._daemon.pace import Pace
 from lrd_client._daemon.samples import Samples, Update
 from lrd_client._daemon.vitals import Vitals
 

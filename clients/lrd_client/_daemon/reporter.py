@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from lrd._net.process import this_process
 from lrd._records.checkpoint import finite
 from lrd.protocol import CAPABILITIES, Facts, Hello, Report, Snapshot
-from lrd_client._daemon.board import Board
+from lrd_client._daemon.board import Board, Committed
 from lrd_client._daemon.vitals import Pulse
 
 Farewell: TypeAlias = Literal["finished", "lost"] | None  # None: the run goes on, over a new connection
@@ -36,6 +36,10 @@ class Reporter:
         self._seen = board.last[0] + 1
         self._agenda_told = 0  # the serial of the last agenda that this connection has carried in a report
         self._pulse = Pulse(board.vitals, board.last[0] + 1)
+
+    @property
+    def committed(self) -> Committed:
+        return self._board.standing.committed
 
     def hello(self, welcome: Snapshot | None) -> Hello:
         """`welcome` is the daemon's last word on an earlier connection. It may have given a new lineage."""

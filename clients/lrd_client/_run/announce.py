@@ -55,7 +55,8 @@ def change(name: str, change: Change, overrides: Mapping[str, Override]) -> None
         if drop.id in overrides:
             parts.append(f"{overrides[drop.id].text} ended")
     for key, link in change.started.items():
-        parts.append(f"{overrides[key].text} ({overrides[key].via}{f', hidden by {link}' if link else ''})")
+        via = overrides[key].maker or overrides[key].via
+        parts.append(f"{overrides[key].text} ({via}{f', hidden by {link}' if link else ''})")
     parts += [f"{o.text} scheduled" for o in change.put if o.start is not None and o.start > change.step]
     if change.cut is not None:
         parts.append("plateau cut")

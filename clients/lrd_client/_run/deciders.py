@@ -10,7 +10,7 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from lrd.protocol import Action, Snapshot
+from lrd.protocol import Action, Call, Snapshot
 from lrd_client._ranks.meeting import Circle
 
 
@@ -38,6 +38,7 @@ class Decision(msgspec.Struct, frozen=True):
     timed: bool  # the rates depend on `elapsed`, so they need a fresh decision all the time
     cut: float
     snapshot: Snapshot | None = None  # the daemon's list of overrides, if it is new
+    calls: tuple[Call, ...] = ()  # the script's new changes
     obstacle: tuple[str, str] | None = None  # why changes cannot reach the weights, and the remedy
     asked: tuple[Action, ...] = ()  # by the trainer itself; the daemon's are in the snapshot
     # Only among several ranks:
@@ -83,14 +84,18 @@ class Alone:
         self.next_poll = math.inf
         self._look = look
         self._passed_on: Snapshot | None = None
+        self._last_call: str | None = None  # that was passed on
 
     def news(self) -> Decision:
-        """This process's view, with a snapshot only if it has not been passed on."""
+        """This process's view, with only the snapshot and the calls that have not been passed on."""
         decision = self._look()
+        if self._last_call in (ids := [call.id for call in decision.calls]):
+            decision = replace(decision, calls=decision.calls[ids.index(self._last_call) + 1 :])
         return replace(decision, snapshot=None) if decision.snapshot is self._passed_on else decision
 
     def pass_on(self, decision: Decision) -> Decision:
         self._passed_on = decision.snapshot or self._passed_on
+        self._last_call = decision.calls[-1].id if decision.calls else self._last_call
         return decision
 
     def poll(self, step: int) -> Decision:

@@ -15,7 +15,7 @@ from lrd._steering.lineage import derived
 from lrd._steering.stack import ratios_of
 from lrd._text import rate_text
 from lrd.chain._door import Counters, Progress
-from lrd.protocol import without_suffix
+from lrd.protocol import Override, without_suffix
 from lrd_client._log import log
 from lrd_client._run.opening import Opening, Stretch
 from lrd_client._run.options import Options, script_name
@@ -108,6 +108,8 @@ def resume(
         return state, opening
 
     state = _continued(options, members, present, saved, counter)
+    if present.lineage is None:
+        _warn_of_early_calls(present, saved)
     if options.replay is not None:
         return replace(
             state, lineage=new_lineage(), overrides=(), lines={}, head=None, unsent=(), cut=1.0
@@ -121,6 +123,16 @@ def resume(
         lineage = derived(saved.lineage, state.step, saved.head, name)
         state = replace(state, lineage=lineage, hearsay=replace(state.hearsay, family=None))
     return state, opening
+
+
+def _warn_of_early_calls(present: SavedState, saved: SavedState) -> None:
+    """The script made a change and then loaded. The checkpoint has it if an earlier start made it too."""
+    known = {override.text for override in saved.overrides}
+    for call in present.calls.waiting if present.calls else ():
+        if call.adds and call.adds.duration is None and call.adds.text not in known:
+            log.warning(
+                "loading has dropped the script's %s. To keep it, call it after the load", call.adds.text
+            )
 
 
 def _stem(name: str, saved: SavedState) -> str:
@@ -194,17 +206,18 @@ def _moved(state: SavedState, parent: str, step: int) -> SavedState:
     def scaled(steps: int | None, least: int = 0) -> int | None:
         return None if steps is None else max(least, round(steps * step / max(state.step, 1)))
 
-    overrides = tuple(
-        replace(
+    def moved(o: Override) -> Override:
+        return replace(
             o,
             start=scaled(o.start),
             at=scaled(o.at),
             over=scaled(o.over, 1),
             duration=scaled(o.duration, 1),
             restacked=o.restacked and (scaled(o.restacked[0]) or 0, o.restacked[1]),
+            leaving=tuple(map(moved, o.leaving)),
         )
-        for o in state.overrides
-    )
+
+    overrides = tuple(map(moved, state.overrides))
     lineage = derived(parent, state.step, state.head, step)
     hearsay = replace(state.hearsay, family=state.hearsay.family or parent)
     # A head that no journal knows makes the export begin here.
@@ -242,7 +255,7 @@ def _without_record(
                 f". The chain's peak is {rate_text(present.base)}; if that is a decayed rate, set its lr="
             )
         log.warning("%s", message)
-    return _forgotten(present, step)
+    return _forgotten(replace(present, calls=saved.calls) if saved else present, step)
 
 
 def _forgotten(present: SavedState, step: int) -> SavedState:

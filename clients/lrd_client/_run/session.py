@@ -14,7 +14,7 @@ from lrd._steering.aims import Layout
 from lrd._steering.held import HeldOverrides
 from lrd._steering.plan import Baseline, Plan
 from lrd.chain._door import Progress
-from lrd.protocol import Agenda, Change, Override, Snapshot
+from lrd.protocol import Agenda, Call, Change, Override, Snapshot
 from lrd_client._actions.runner import Actions
 from lrd_client._daemon.board import Board, Committed, Origin, Standing, Stopwatch
 from lrd_client._daemon.connection import DaemonConnection
@@ -25,6 +25,7 @@ from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.meeting import Circle
 from lrd_client._run import announce
+from lrd_client._run.calls import Calls
 from lrd_client._run.deciders import Alone, Card, Decider, Decision, Yardstick
 from lrd_client._run.opening import Opening
 from lrd_client._run.options import Options
@@ -54,6 +55,7 @@ class Session:
         self.name = state.name
         self.shown_name = state.name  # with the daemon's suffix, if it got one
         self.counters = state.plateau
+        self.calls = Calls(None if options.replay else state.calls)
         self.started = False
         self.is_stale = False  # overrides have ended since the last plan was made
         self.obstacle: Refused | None = None  # why changes cannot reach the weights, on any rank
@@ -94,6 +96,7 @@ class Session:
         self.board = Board(standing, (state.step - 1, list(state.scheduled), list(state.lrs)), actions.notice)
         self.board.vitals.name, self.board.vitals.stall_after = state.name, options.stall_after
         self.board.vitals.load(state.health, state.step)
+        self.board.pace.seconds = earlier.board.pace.seconds if earlier else 0.0  # a load changes no hardware
         self.recorder = Recorder(self.board, self.warn)
 
     @property
@@ -109,6 +112,10 @@ class Session:
         return bool(self._overrides.held)
 
     @property
+    def overrides(self) -> list[Override]:
+        return list(self._overrides.held.values())
+
+    @property
     def starting(self) -> list[Override]:
         """The overrides that the next update is the first to use."""
         return self._overrides.starting
@@ -116,6 +123,15 @@ class Session:
     @property
     def leads(self) -> bool:
         return self._ranks.rank == 0
+
+    @property
+    def takes_calls(self) -> bool:
+        """Whether the script's changes count here."""
+        return self.leads and not self._options.replay
+
+    @property
+    def rank_count(self) -> int:
+        return self._ranks.size
 
     @property
     def next_poll(self) -> float:
@@ -183,7 +199,8 @@ class Session:
         changed = self._replay.catch_up(step, self._overrides) or changed
         self._actions.notice_signal()
         if (decision := self._decider.poll(step)) is not None:
-            changed = self._obey(decision, step) or changed
+            changed = self._obey(decision, step) or changed or bool(decision.calls)
+            self._obey_calls(decision.calls, step)
         if self._decider.missing_ranks != self.standing.missing_ranks:
             self.publish(missing_ranks=self._decider.missing_ranks)
         return changed or cut != self._progress.cut
@@ -263,6 +280,7 @@ class Session:
             agenda=agenda.for_checkpoint(self._agenda()),
             health=self.board.vitals.state(),
             optimizers=self._first.optimizers,
+            calls=self.calls.state(),
             hearsay=standing.committed.hearsay,
             seed=None if standing.lineage else self._first.seed,
             settings=self._opening.first,
@@ -286,6 +304,7 @@ class Session:
     def _record(self, step: int, previous: list[float], rates: list[float], *, clamped: bool) -> None:
         overrides, portion = self._overrides, self.baseline.portion
         plan, before = overrides.plan, overrides.committed
+        self.calls.used()
         self._tell_start(step, rates)
         if (change := overrides.commit(step, self.standing.token)) is None:
             self.publish(plan=plan)
@@ -330,6 +349,8 @@ class Session:
             self._unsharable = refusal
         if self.leads:
             self._amend_baseline(layout=None)
+        else:
+            self.calls = Calls(None)  # only rank 0's count
         return together
 
     def _measure(self) -> tuple[Card, list[float]]:
@@ -387,6 +408,7 @@ class Session:
             timed=self._overrides.timed,
             cut=self._progress.cut if replaying else self.counters.cut,
             snapshot=self._snapshot,
+            calls=self.calls.waiting,
             asked=self._actions.asked,
             obstacle=(found.cause, found.remedy) if (found := self._found or self._unsharable) else None,
         )
@@ -414,8 +436,15 @@ class Session:
         self.board.vitals.name = snapshot.name
         self._hear(Hearsay(snapshot.ended, snapshot.retired, snapshot.family or self._hearsay.family))
         self._opening.pass_on(snapshot.warnings if self.leads else ())
-        self._overrides.adopt(snapshot.overrides, snapshot.revision, step)
+        self._overrides.adopt(snapshot.overrides, snapshot.revision, step, snapshot.ended)
         return True
+
+    def _obey_calls(self, calls: tuple[Call, ...], step: int) -> None:
+        for call in calls:
+            # A checkpoint may bring back a waiting call whose override an operator has ended since.
+            self._overrides.obey(replace(call, adds=None) if call.id in self._hearsay.ended else call, step)
+        self._actions.hear(None, tuple(call.then for call in calls if call.then), step)
+        self.calls.obeyed(calls)
 
     def _agenda(self) -> Agenda:
         return (

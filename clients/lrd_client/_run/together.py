@@ -76,7 +76,7 @@ class Together:
             self.next_poll = math.inf
             return self._own.poll(step)
         if self._cut_off:
-            decision = replace(self._own.news(), snapshot=None, cut=self._in_force.cut)
+            decision = replace(self._own.news(), snapshot=None, calls=(), cut=self._in_force.cut)
             self.next_poll = step + 1 if decision.timed else math.inf
             return decision
         earlier = self._in_force
@@ -128,30 +128,34 @@ class Together:
         decision = self._own.news()
         if agreement.missing:  # a rank that never hears of a change must not be left behind
             decision = replace(
-                decision, snapshot=None, timed=False, elapsed=in_force.elapsed, cut=in_force.cut
+                decision, snapshot=None, calls=(), timed=False, elapsed=in_force.elapsed, cut=in_force.cut
             )
-        if decision.snapshot or time.monotonic() > self._notes_read + _NOTES_SECONDS:
+        if decision.snapshot or decision.calls or time.monotonic() > self._notes_read + _NOTES_SECONDS:
             self._read_notes()
-        if decision.snapshot and self._uneven and not always:
+        if (decision.snapshot or decision.calls) and self._uneven and not always:
             decision = self._after_survey(decision)
         decision = replace(
             decision, fastest=decision.fastest or fastest, obstacle=decision.obstacle or self._obstacle
         )
         news = (
-            decision.snapshot or decision.asked or decision.survey or decision.obstacle != in_force.obstacle
+            decision.snapshot
+            or decision.calls
+            or decision.asked
+            or decision.survey
+            or decision.obstacle != in_force.obstacle
         )
         if always or news or decision.timed or decision.cut < in_force.cut or agreement.resizes:
             agreement.propose(encode(self._own.pass_on(replace(decision, yardstick=self._yardstick()))))
 
     def _after_survey(self, decision: Decision) -> Decision:
-        """`decision`, with its snapshot held back until the ranks have said how fast they are now."""
+        """`decision`, with its changes held back until the ranks have said how fast they are now."""
         if not self._surveying:
             self._surveying, self._survey, self._surveyed = True, self._survey + 1, (0, time.monotonic())
-            return replace(decision, snapshot=None, survey=self._survey)
+            return replace(decision, snapshot=None, calls=(), survey=self._survey)
         windows, asked = self._surveyed
         cards = self._agreement.collect_cards(self._survey)
         if cards is None and (windows <= _SURVEY_WINDOWS or time.monotonic() < asked + _SURVEY_SECONDS):
-            return replace(decision, snapshot=None)
+            return replace(decision, snapshot=None, calls=())
         self._surveying = False
         return replace(decision, fastest=None if cards is None else self._tally(cards))
 

@@ -47,6 +47,13 @@ class Planner:
     def careful(self) -> bool:
         return any(table.careful for table in self.tables)
 
+    @property
+    def layout(self) -> Layout:
+        names = tuple(name for table in self.tables for name in table.names)
+        return Layout(
+            names, tuple(name for table in self.tables if (name := table.member.name) for _ in table.known)
+        )
+
     def prepare(self, step: int) -> None:
         """Bring the plan and the writers up to `step`."""
         session, regrouped = self._session, any(table.regrouped for table in self.tables)
@@ -159,9 +166,7 @@ class Planner:
         if session.baseline.chained:
             give_own_tensors(groups)
         session.raise_peak(planned_peak(session.baseline, groups))
-        names = tuple(name for table in self.tables for name in table.names)
-        owners = tuple(name for table in self.tables if (name := table.member.name) for _ in table.known)
-        session.describe(Layout(names, owners), highest_rate(groups))
+        session.describe(self.layout, highest_rate(groups))
 
     def _beneath(self, step: int, *, exact: bool = True) -> list[float]:
         """The rates that this update would have with no override."""

@@ -33,7 +33,11 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], now: float, *, b
     for key in daemon.overrides.keys() - merged.overrides.keys():
         entry = run.live.get(key) or past[key]
         if key not in merged.ended:
-            run.end(entry, "expired")  # the checkpoint has this line under another id
+            # The script made it after the checkpoint, or the checkpoint has this line under another id.
+            if entry.override.maker and entry.ended is None:
+                why = "the script made it after this checkpoint"
+                run.note(now, "ended", entry.override, step=hello.first_step, message=why)
+            run.end(entry, "expired")
             continue
         if entry.ended is None and key not in checkpoint.overrides:  # else its trainer reports the end
             why = "the checkpoint says that it was ended"

@@ -3,7 +3,8 @@
 A run has every override that either side holds, less every one that either side knows was ended. No clock
 takes part, so it does not matter which side is out of date, or how many daemons the job has met.
 
-What the checkpoint holds goes on where it was. What only the daemon holds is placed as after a rollback.
+What the checkpoint holds goes on where it was. What only the daemon holds is placed as after a rollback, but
+for the script's own overrides. Those are dropped, since the script will make them again.
 """
 
 from collections.abc import Collection, Mapping
@@ -42,6 +43,7 @@ def merge(checkpoint: Knowledge, daemon: Knowledge, step: int | None, *, behind:
         }
 
     held, known = standing(checkpoint), standing(daemon)
+    known = {key: override for key, override in known.items() if key in held or not override.maker}
     if behind:
         known = _after(held, known) | held
     merged = dict(known)

@@ -6,11 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from lrd._errors import Refused
-from lrd._steering import stack
+from lrd._steering import endings, stack
 from lrd._text import plain
 from lrd.daemon.core import health, tickets
 from lrd.daemon.core.run import Entry, Gone, Run
-from lrd.protocol import Change, Drop, EventName, Facts, Override
+from lrd.protocol import Change, Drop, EventName, Facts, Override, maker_of
 
 _ENDINGS = {"clear": "cleared", "undo": "undone", "file": "removed from the signal file"}
 
@@ -54,10 +54,16 @@ def confirm(run: Run, change: Change, past: Mapping[str, Entry], now: float) -> 
             run.amend(override.id, start=override.start, origin=override.origin)
             if entry.override.start is None and (override.start or 0) > change.step:
                 run.note(when, "scheduled", override, step=override.start)
+        elif override.maker and override.id not in record.ended:
+            _enter_own(run, override, change.step, when)
     for drop in change.drop:
         if entry := run.live.get(drop.id) or past.get(drop.id):
             overrides[drop.id] = entry.override
             _note_drop(run, entry, drop, change, when)
+        elif drop.cause == "refused" and (maker := maker_of(drop.id)):  # no update had used it
+            message = plain(drop.message[:1000])
+            run.complain(f"a change by the {maker} was refused at step {change.step:,}: {message}")
+            run.note(when, "refused", id=drop.id, step=change.step, via=maker, message=message)
     for key, link in change.started.items():
         entry = run.live.get(key) or past.get(key)
         if about := entry.override if entry else overrides.get(key):
@@ -70,6 +76,15 @@ def confirm(run: Run, change: Change, past: Mapping[str, Entry], now: float) -> 
     tickets.settle(run, change, overrides)
 
 
+def _enter_own(run: Run, override: Override, step: int, when: float) -> None:
+    """The trainer holds it, so it needs no new revision. It only has to count as later than any `clear`."""
+    record = run.record
+    run.keep(Entry(override, record.cleared + 1))
+    record.arrivals, record.spent = max(record.arrivals, override.order), endings.trimmed(record.spent)
+    if stack.start_of(override) > step:
+        run.note(when, "scheduled", override, step=override.start)
+
+
 def _note_drop(run: Run, entry: Entry, drop: Drop, change: Change, when: float) -> None:
     override, why = entry.override, plain(drop.message[:1000])
     fields: dict[str, object] = {"step": change.step, **_rates(override, change)}
@@ -78,7 +93,8 @@ def _note_drop(run: Run, entry: Entry, drop: Drop, change: Change, when: float) 
         fields["via"] = "file" if entry.ended == "file" else "socket"
         why = _ENDINGS.get(entry.ended or "", "withdrawn")
     elif drop.cause == "expired":
-        why = "its window ended"
+        early = override.maker and change.step < stack.stop_of(override)
+        why = f"the {override.maker} ended it" if early else "its window ended"
     else:
         verb = "was ended by the guard" if drop.cause == "guard" else "was refused"
         run.complain(f"override {override.id} {verb} at step {change.step:,}: {why}")

@@ -234,7 +234,7 @@ class Run:
     def note(self, now: float, event: EventName, about: Override | None = None, **fields: Any) -> None:
         """Add an event to the history. The outlets get it after the next commit."""
         if about is not None:
-            named = {"id": about.id, "via": about.via, "text": about.text}
+            named = {"id": about.id, "via": about.maker or about.via, "text": about.text}
             fields = named | {"author": about.author, "reason": about.reason} | fields
         time = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
         entry = Event(time, event, self.record.lineage, **fields)

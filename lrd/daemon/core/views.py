@@ -154,7 +154,7 @@ def _override(
 ) -> OverrideStatus:
     state: Literal["pending", "scheduled", "active", "outranked"]
     start = override.start
-    if start is None or run.live[override.id].revision > run.record.confirmed:
+    if start is None or (run.live[override.id].revision > run.record.confirmed and not override.maker):
         state = "pending"
     elif start >= run.record.facts.step:
         state = "scheduled"
@@ -163,7 +163,7 @@ def _override(
         state = "outranked" if hidden else "active"
     return OverrideStatus(
         id=override.id,
-        via=override.via,
+        via=override.maker or override.via,
         text=override.text,
         state=state,
         start=override.at if start is None else start,

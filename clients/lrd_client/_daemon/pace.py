@@ -21,8 +21,8 @@ class Pace:
     share is added. Any thread may read `seconds`, which is 0 until the pace is known.
     """
 
-    def __init__(self, seconds: float = 0.0) -> None:
-        self.seconds = seconds
+    def __init__(self) -> None:
+        self.seconds = 0.0
         self._last: tuple[int, float] | None = None
         self._stretches = deque[tuple[int, float]](maxlen=_STRETCHES_KEPT)  # updates, and their seconds
         self._breaks = deque[tuple[int, float]](maxlen=_BREAKS_KEPT)  # the step, and the seconds lost
