@@ -1,65 +1,59 @@
-"""Real processes under a seeded hail of faults. `--faults 1200` makes it long."""
+"""Real processes under a seeded hail of faults. `--faults 2000` makes it long."""
 
 import collections
 import math
-import multiprocessing
 import os
 import random
+import resource
 import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from lrd import Control, Unreachable
 from support.daemon import freeze
-from support.trainer import Trainer
+from support.nursery import RATE, SAVE_AFTER, SAVED_AT, STEP, UPDATES, ForkedDaemon, Nursery, gauge
 from support.waiting import until
-
-PROCESSES = multiprocessing.get_context("fork")
-
-
-def train(name, folder, progress):
-    """Each new rate, as the weights show it, goes into a log."""
-    run, checkpoint, last = Trainer(lr=1.0, run=name), folder / f"{name}.checkpoint", None
-    if checkpoint.exists():
-        run.load(checkpoint.read_bytes())
-    with (folder / f"{name}.rates").open("a", buffering=1) as log:
-        while True:
-            if (rate := run.update()) != last:
-                log.write(f"{(last := rate)}\n")
-            run.group_rates.clear()
-            if run.hook.step_count % 40 == 1:
-                checkpoint.with_suffix(".new").write_bytes(run.save())
-                checkpoint.with_suffix(".new").replace(checkpoint)
-            progress[:] = progress[0] + 1, rate
-            time.sleep(0.004)
 
 
 class Job:
     """A trainer, and the factors that were acknowledged for it. Its rate must be their product."""
 
-    def __init__(self, name, folder):
-        self.name, self.folder = name, folder
-        self.progress = PROCESSES.Array("d", 2, lock=False)
+    def __init__(self, name, folder, nursery):
+        self.name, self.folder, self.nursery = name, folder / name, nursery
+        self.folder.mkdir()
+        self.progress, self.checkpoint = gauge(self.folder / "progress", 5), self.folder / "checkpoint"
         self.factors, self.file_factor = {}, 1.0
         self.products, self.file_factors = [1.0], [1.0]  # every state that it was ever meant to be in
-        self.log = (folder / f"{name}.rates").open("a+")
-        self.start()
+        self.log = (self.folder / "rates").open("a+")
 
-    def start(self):
-        self.process = PROCESSES.Process(target=train, args=(self.name, self.folder, self.progress))
-        self.process.start()
+    def start(self, daemon, **options):
+        options = {"name": self.name, "folder": self.folder, "resume_from": self.checkpoint} | options
+        self.daemon, self.process = (
+            daemon,
+            self.nursery.fork("train", daemon.home, self.folder / "log", **options),
+        )
         self.assert_trains()
+        return self
+
+    def kill(self):
+        assert self.process.kill() == -signal.SIGKILL
+
+    def save(self):
+        """Wait for a checkpoint that is later than this call."""
+        wanted = self.progress[SAVE_AFTER] = self.progress[UPDATES] + 1
+        until(lambda: self.progress[SAVED_AT] > wanted)
 
     def assert_trains(self):
-        updates = self.progress[0]
-        until(lambda: self.progress[0] > updates + 3)
+        updates = self.progress[UPDATES]
+        until(lambda: self.progress[UPDATES] > updates + 2)
 
     def assert_right(self):
         self.products.append(math.prod(self.factors.values()))
-        until(lambda: math.isclose(self.progress[1], self.products[-1] * self.file_factor))
+        until(lambda: math.isclose(self.progress[RATE], self.products[-1] * self.file_factor))
         self.assert_trains()
         for rate in map(float, self.log.readlines()):
             assert any(
@@ -69,10 +63,11 @@ class Job:
 
 def insist(job, verb, argument, request_id, wait):
     """Send one request until it is acknowledged, as a careful script would."""
+    endpoint = f"ipc://{job.daemon.home}/lrd.sock"
 
     def attempt():
         try:
-            with Control(job.name) as control:
+            with Control(job.name, endpoint=endpoint) as control:
                 return getattr(control, verb)(argument, request_id=request_id, wait=wait, timeout=0.2)
         except Unreachable:
             return None
@@ -81,31 +76,47 @@ def insist(job, verb, argument, request_id, wait):
 
 
 class Storm:
-    def __init__(self, daemon, folder, seed):
-        self.daemon, self.chance = daemon, random.Random(seed)
-        self.jobs = [Job("one", folder), Job("two", folder)]
-        self.requests = []
+    def __init__(self, nursery, folder, seed):
+        self.nursery, self.folder, self.chance = nursery, folder, random.Random(seed)
+        self.daemon, self.other_daemon = (ForkedDaemon(nursery, folder / name).start() for name in "ab")
+        self.jobs = [Job(name, folder, nursery).start(self.daemon) for name in ("one", "two")]
+        self.requests, self.made = [], 0
 
-    def round(self, fault):
-        """A command and a fault race each other."""
-        job, chance = self.chance.choice(self.jobs), self.chance
+    def draw(self, job):
+        chance, self.made = self.chance, self.made + 1
         if len(job.factors) > chance.randint(1, 8):
             job.factors.pop(argument := chance.choice(list(job.factors)))
         else:
             argument = chance.uniform(0.8, 0.99)
         verb = "scale" if isinstance(argument, float) else "clear"
-        request = job, verb, argument, f"request {len(self.requests)}", chance.random() < 0.5
-        with ThreadPoolExecutor(1) as pool:
-            sending = pool.submit(insist, *request)
-            time.sleep(chance.choice([0, 0.002, 0.01]) * chance.random())
-            self.sending = sending
-            getattr(self, fault)(job)
-            reply = sending.result()
+        return job, verb, argument, f"request {self.made}", chance.random() < 0.5
+
+    def count(self, request, reply):
+        job, verb, argument, *_ = request
         if verb == "scale":
             job.factors[reply.id] = argument
-        self.requests.append((request, reply.id))
+        return reply
+
+    def command(self, job):
+        request = self.draw(job)
+        return self.count(request, insist(*request))
+
+    def round(self, fault):
+        """A command and a fault race each other."""
+        request = self.draw(job := self.chance.choice(self.jobs))
+        with ThreadPoolExecutor(1) as pool:
+            self.sending = pool.submit(lambda: self.count(request, insist(*request)))
+            time.sleep(self.chance.choice([0, 0.002, 0.01]) * self.chance.random())
+            getattr(self, fault)(job)
+            self.requests.append((request, self.sending.result().id))
         for job in self.jobs:
             job.assert_right()
+
+    def checkpoint(self, job):
+        """Have the job save, with all that was acknowledged in force."""
+        self.sending.result()
+        job.assert_right()
+        job.save()
 
     def all_train(self):
         for job in self.jobs:
@@ -122,20 +133,14 @@ class Storm:
         self.daemon.thaw()
 
     def kill_trainer(self, job):
-        job.process.kill()
-        job.process.join()
-        assert job.process.exitcode == -signal.SIGKILL
-        self.sending.result()  # a fork must not copy a thread in the middle of a call
-        job.start()
+        job.kill()
+        job.start(self.daemon)
 
     def kill_both(self, job):
         self.daemon.kill()
-        job.process.kill()
-        job.process.join()
-        assert job.process.exitcode == -signal.SIGKILL
+        job.kill()
         self.daemon.start()
-        self.sending.result()
-        job.start()
+        job.start(self.daemon)
 
     def freeze_trainer(self, job):
         freeze(job.process.pid)
@@ -144,10 +149,9 @@ class Storm:
         os.kill(job.process.pid, signal.SIGCONT)
 
     def delete_socket(self, job):
-        rebinds = len(self.daemon.log("socket_recreated"))
-        (self.daemon.home / "lrd.sock").unlink()
+        (socket := self.daemon.home / "lrd.sock").unlink()
         self.all_train()
-        until(lambda: len(self.daemon.log("socket_recreated")) > rebinds)
+        until(socket.is_socket)
 
     def delete_signals(self, job):
         shutil.rmtree(folder := self.daemon.signal_file().parent)
@@ -165,30 +169,83 @@ class Storm:
         except ValueError as refusal:
             assert "withdrawn before any update" in str(refusal)  # noqa: PT017
 
+    def move_and_back(self, job):
+        self.checkpoint(job)
+        job.kill()
+        job.start(self.other_daemon)
+        self.command(job)
+        self.checkpoint(job)
+        job.kill()
+        job.start(self.daemon)
+
+    def branch(self, job):
+        """It is requeued before its first save, and must keep its file and what was stored for it."""
+        self.checkpoint(job)
+        branch = Job(f"branch{self.made}", self.folder, self.nursery)
+        shutil.copy(job.checkpoint, branch.checkpoint)
+        branch.factors, branch.file_factor, branch.file_factors = dict(job.factors), 0.5, [0.5]
+        self.daemon.signal_file(branch.name).write_text("scale 0.5\n")
+        with closing(branch.log):
+            branch.start(self.daemon, saves=False).assert_right()
+            branch.kill()
+            self.command(branch)
+            branch.start(self.daemon, saves=False).assert_right()
+            branch.kill()
+        self.daemon.signal_file(branch.name).unlink()
+        assert self.daemon.ask({"op": "forget", "run": branch.name})["lineages"] == 1
+
+    def restart_from_weights(self, job):
+        job.kill()
+        job.start(self.daemon, resume_from=None, start_step=int(job.progress[STEP]))
+
+    def replace_hung(self, job):
+        self.checkpoint(job)
+        freeze((hung := job.process).pid)
+        job.start(self.daemon)
+        assert sum(run.run.startswith(f"{job.name}-") for run in self.daemon.control.runs()) == 1
+        self.checkpoint(job)
+        assert hung.kill() == -signal.SIGKILL
+        job.kill()
+        assert self.command(job).outcome == "pending"
+        job.start(self.daemon)
+
+    def fill_disk(self, job):
+        self.checkpoint(job)
+        resource.prlimit(self.daemon.process.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+        assert self.command(job).saved is False
+        self.checkpoint(job)
+        self.kill_both(job)
+
+    def step_clock(self, job):
+        self.nursery.skew[0] += self.chance.choice([-86_400, -30, 30, 7_200])
+        assert self.daemon.control._ping().time == pytest.approx(time.time() + self.nursery.skew[0], abs=20)
+
 
 FAULTS = [
     *("kill_daemon", "freeze_daemon", "kill_trainer", "freeze_trainer"),
     *("kill_both", "delete_socket", "delete_signals", "repeat_request"),
+    *("move_and_back", "branch", "restart_from_weights", "replace_hung", "fill_disk", "step_clock"),
 ]
 
 
 @pytest.mark.timeout(7200)
-def test_no_acknowledged_override_is_lost_or_applied_twice_and_no_trainer_stops(daemon, tmp_path, request):
+def test_no_acknowledged_override_is_lost_or_applied_twice_and_no_trainer_stops(tmp_path_factory, request):
     count, seed = request.config.getoption("faults"), request.config.getoption("fault_seed")
-    Trainer(attached=False)  # torch's lazy imports, once for all the forks
-    storm, fired = Storm(daemon, tmp_path, seed), collections.Counter()
-    try:
+    folder, fired = tmp_path_factory.mktemp("storm"), collections.Counter()
+    with closing(Nursery(folder)) as nursery:
+        storm = Storm(nursery, folder, seed)
         storm.round("freeze_daemon")
         while fired.total() < count:
             for fault in storm.chance.sample(FAULTS, len(FAULTS)):
                 storm.round(fault)
                 fired[fault] += 1
+            print(fired.total(), end=" ", flush=True)
         for job in storm.jobs:
-            held = daemon.control.status(job.name).overrides
+            held = storm.daemon.control.status(job.name).overrides
             assert {override.id for override in held if override.via == "socket"} == set(job.factors)
-        assert len(daemon.control.runs()) == 2
-    finally:
-        for job in storm.jobs:
-            job.process.kill()
             job.log.close()
+        assert len(storm.daemon.control.runs()) == 2
+        for daemon in storm.daemon, storm.other_daemon:
+            daemon.stop()
+            assert not [event for event in daemon.log() if "exception" in event]
     print(dict(fired))

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from lrd import protocol
+from lrd.daemon.core import views
 from lrd.protocol import Process
 from lrd_client._hook import _open
 from support.trainer import Trainer
@@ -48,7 +49,7 @@ class Host(WiredDaemon):
         return reply
 
     def status(self, run="train"):
-        return self.ask(op="status", run=run)
+        return views.status(self.trainers.select(run), (), time.time())
 
     def write(self, text, path=None):
         (path or self.folder / "train.lr").write_text(text)

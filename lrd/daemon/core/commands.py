@@ -105,7 +105,8 @@ def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stor
         )
     # A request may be sent again after the journal was lost. The override's id is made from the request's,
     # so the copy that the trainer handed back is recognised, and the override is not added twice.
-    keys = (override_id(request, attempt) for attempt in count())
+    # An id that has ended is never used again, as the next resume would drop it.
+    keys = (k for attempt in count() if (k := override_id(request, attempt)) not in record.ended)
     key = next(k for k in keys if k not in run.live or run.live[k].override.text == draft.text)
     override = draft.fit(
         facts, key=key, via="socket", order=record.arrivals + 1, author=command.author, now=now

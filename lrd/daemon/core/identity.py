@@ -40,7 +40,7 @@ def twin(original: Run, hello: Hello, runs: Runs, taken: Taken) -> Run:
         lineage = derived(parent, hello.first_step, number)
         if (run := runs.by_lineage(lineage)) is None:
             return free or Run(
-                Record(hello.name, lineage, hello.facts, forked_from=parent, family=_family(original))
+                Record(hello.name, lineage, hello.facts, forked_from=parent, family=family(original))
             )
         if run.record.session == hello.session:
             return run
@@ -69,8 +69,8 @@ def free_name(run: Run, hello: Hello, runs: Runs, taken: Taken) -> str:
 
 def are_kin(one: Run, other: Run) -> bool:
     """Whether both stem from one start under their name, as a hung run and its replacement do."""
-    return _family(one) == _family(other)
+    return family(one) == family(other)
 
 
-def _family(run: Run) -> str:
+def family(run: Run) -> str:
     return run.record.family or run.record.lineage

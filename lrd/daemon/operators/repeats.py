@@ -1,7 +1,7 @@
 """Telling a request that is sent again from a new one that only has the same id.
 
-A script that says `request_id="cut-1"` says so each time it is run. So an id counts within one lineage, and
-for one command.
+A script that says `request_id="cut-1"` says so each time it is run. So an id counts within one run, its
+replacements included, and for one command.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from lrd import protocol
 from lrd._errors import Refused
 from lrd._text import quoted
+from lrd.daemon.core.identity import are_kin, family
 from lrd.daemon.core.run import Run
 from lrd.daemon.registry import Registry
 from lrd.protocol import AnyCommand, Reply
@@ -32,9 +33,10 @@ class Repeats:
         first, meant = self._registry.earlier_answer(command.id), None
         with suppress(Refused):
             meant = self._registry.select(command.run, time.time())
-        if meant and self._registry.earlier_answer(key := _second_key(command.id, meant)):
-            run = meant
-        elif first and (first[0] is meant or command.resent or (meant is None and command.run is None)):
+        ours = first and meant and are_kin(first[0], meant)
+        if meant and (second := self._registry.earlier_answer(key := _second_key(command.id, meant))):
+            run = second[0]
+        elif first and (ours or command.resent or (meant is None and command.run is None)):
             run, key = first[0], command.id
         else:
             return None
@@ -64,8 +66,8 @@ def marked_as_repeat(reply: Reply, command: AnyCommand) -> Reply:
 
 
 def _second_key(request_id: str, run: Run) -> str:
-    """For an id that another lineage used first."""
-    return f"{request_id} in {run.record.lineage}"
+    """For an id that another run used first."""
+    return f"{request_id} in {family(run)}"
 
 
 def _digest(command: AnyCommand) -> str:
