@@ -8,7 +8,7 @@ from lrd._steering.stack import Rates, aimed_at, apply, with_fastest
 from lrd._text import rate_text
 from lrd.protocol import Override
 
-_LIMIT = 3 * (1 + 1e-12)  # exactly three times the peak must pass, however it rounds
+LIMIT = 3 * (1 + 1e-12)  # exactly three times the peak must pass, however it rounds
 
 
 def offenders(
@@ -36,7 +36,7 @@ def offenders(
 
 def _too_high(acting: Sequence[Override], step: int, rates: Rates, ceiling: float | None) -> dict[str, float]:
     """Apply the stack to the peak, leaving out each override that exceeds the limit."""
-    limit = _LIMIT * max(rates)
+    limit = LIMIT * max(rates)
     found = {}
     for override in acting:
         above = apply(override, step, rates, ())

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lrd._steering import stack
+from lrd._steering import guard, stack
 from lrd._text import plain, rate_text
 from lrd.protocol import Override, Snapshot
 from lrd_client._log import log
@@ -14,6 +14,7 @@ from lrd_client._run.settings import Edit, Settings
 from lrd_client._torch.members import Members
 
 Held = Sequence[Override]
+_KNOB_LIMIT = 9.99  # a tenfold rise needs --force
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,9 @@ def _overruled(run: str, edit: Edit) -> Surprise:
     else:
         command = f"set {edit.script:g}" if name == "lr" else f"set {name}={edit.script:g}"
 
-    where = "" if edit.group is None else f" --group {edit.group}"
+    command += "" if edit.group is None else f" --group {edit.group}"
+    limit = guard.LIMIT if name == "lr" else _KNOB_LIMIT
+    command += " --force" * (edit.script > edit.checkpoint * limit > 0)
 
     def settled(held: Held) -> bool:
         """Sending a `scale` twice would apply it twice, so a later resume must not ask for it again."""
@@ -150,6 +153,6 @@ def _overruled(run: str, edit: Edit) -> Surprise:
 
     return Surprise(
         f"the script gives {name}={edit.script:g}, but the checkpoint's {edit.checkpoint:g} overrules it. "
-        f"To use the script's: lrctl {command}{where} --run {run}",
+        f"To use the script's: lrctl {command} --run {run}",
         settled,
     )

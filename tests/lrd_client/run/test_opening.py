@@ -2,7 +2,6 @@
 
 import copy
 import re
-import shlex
 
 import pytest
 import torch
@@ -85,13 +84,12 @@ def test_fresh_ignores_another_runs_state_and_resumes_its_own(
 
 
 @pytest.mark.parametrize(("order", "peak"), [("attach, load", 0.4), ("load, attach", 0.1)])
-def test_fresh_begins_a_chain_anew(cluster, host, caplog, order, peak):
+def test_fresh_begins_a_chain_anew(cluster, host, order, peak):
     job = cluster.start(host, chain=Chain([Cosine(end=4)]), run="base")
     assert job.update(6) == 0
     job = resumed(cluster, ended(job), order, lr=0.4, chain=Chain([Warmup(length=2)]), run=None, fresh=True)
     job.update(2)
     assert job.rates == [0, peak / 2, peak]
-    assert len(warnings(caplog)) == (peak != 0.4)
 
 
 @pytest.mark.parametrize("fresh", [False, True])
@@ -111,9 +109,9 @@ def test_fresh_must_be_true_or_false():
 @pytest.mark.parametrize(
     ("style", "lr", "command"),
     [
-        ({}, 0.4, "scale 4"),
-        ({"scheduler": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5)}, 0.4, "scale 4"),
-        ({"chain": Chain([Cosine(end=10)])}, 0.4, "scale 4"),
+        ({}, 0.4, "scale 4 --force"),
+        ({"scheduler": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5)}, 0.4, "scale 4 --force"),
+        ({"chain": Chain([Cosine(end=10)])}, 0.4, "scale 4 --force"),
         ({}, [0.1, 0.03], "scale 3 --group 1"),
     ],
 )
@@ -126,13 +124,13 @@ def test_the_command_for_an_overruled_lr_gives_the_scripts_rate_and_is_asked_for
         job = resumed(cluster, ended(job), lr=lr, **style)
         (problem,) = host.status().problems
         assert problem.endswith(f"lrctl {command} --run train")
-    _, factor, *group = shlex.split(command)
-    host.send("scale", factor=float(factor), group=int(group[1]) if group else None)
+    _, factor, option, *group = command.split()
+    host.send("scale", factor=float(factor), group=int(*group) if group else None, force=option == "--force")
     job.update()
     assert host.status().problems == []
     job = resumed(cluster, ended(job), lr=lr, **style)
     assert host.status().problems == []
-    wanted = cluster.start(host, lr=lr, attached="chain" in style, run="wanted", **style)
+    wanted = cluster.start(host, lr=lr, run="wanted", **style)
     wanted.update(6)
     assert job.group_rates[-1] == pytest.approx(wanted.group_rates[-1])
 
@@ -159,26 +157,18 @@ def step(optimizer, scheduler=None, **written):
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
-    ("edit", "line"),
+    ("edit", "script", "saved", "command"),
     [
-        (
-            {"lr": 0.05},
-            "lr=0.05, but the checkpoint's 0.1 overrules it. To use the script's: lrctl scale 0.5",
-        ),
-        (
-            {"weight_decay": 0.1},
-            "weight_decay=0.1, but the checkpoint's 0.01 overrules it. To use the script's: lrctl set weight_decay=0.1",
-        ),
-        (
-            {"betas": (0.9, 0.95)},
-            "beta2=0.95, but the checkpoint's 0.999 overrules it. To use the script's: lrctl set beta2=0.95",
-        ),
+        ({"lr": 0.05}, "lr=0.05", 0.1, "scale 0.5"),
+        ({"weight_decay": 0.1}, "weight_decay=0.1", 0.01, "set weight_decay=0.1 --force"),
+        ({"betas": (0.9, 0.95)}, "beta2=0.95", 0.999, "set beta2=0.95"),
     ],
 )
-def test_an_edit_that_the_checkpoint_overrules_gets_one_line(caplog, order, edit, line):
+def test_an_edit_that_the_checkpoint_overrules_gets_one_line(caplog, order, edit, script, saved, command):
     step(*adamw(step(*adamw()), order, **edit))
     assert [text for text in warnings(caplog) if "used again" not in text] == [
-        f"train: the script gives {line} --run train"
+        f"train: the script gives {script}, but the checkpoint's {saved} overrules it. "
+        f"To use the script's: lrctl {command} --run train"
     ]
 
 

@@ -158,7 +158,7 @@ def test_a_restart_from_weights_alone_has_the_runs_overrides_and_what_was_stored
     job = start(a, lr=0.7, start_step=5)  # its scheduler has moved on; the ramp still began at 1.0
     assert job.rates == [0.25]
     assert f"came with no lrd state. To end it: lrctl clear {cooldown} --run train" in caplog.text
-    assert a.ask(op="export", run="train").first_step == 5
+    assert a.ask(op="export", run="train")["first_step"] == 5
 
 
 def test_a_fresh_start_says_that_it_leaves_a_stored_command_behind(start, a, caplog):
