@@ -121,9 +121,10 @@ def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stor
         *action_views.then_notes(None if draft.has_time and not command.dry_run else then),
         *predict.superseding(run, override),
     )
+    warnings = slips.past_the_end(facts, override)
     if draft.cools and same is None:
-        notes = (*slips.check_cooldown(run, run.overrides, override), *notes)
-    notes = (*slips.past_the_end(facts, override), *notes)
+        warnings += slips.check_cooldown(run, run.overrides, override)
+    notes = (*(f"warning: {warning}" for warning in warnings), *notes)
     if same is None:
         notes = (*forecast.conversions(draft, override, facts), *notes)
     zone = forecast.senders_offset(command.utc_offset, now) if draft.has_time else None

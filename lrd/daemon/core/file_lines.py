@@ -15,9 +15,12 @@ from lrd.protocol import MAX_ACTIONS, Action, Override
 
 def put_in_force(
     run: Run, lines: Sequence[SignalLine], stamp: str | None, author: str | None, now: float
-) -> None:
-    """Make the run's file overrides those of `lines`. A line that was there before goes on as it was."""
-    record = run.record
+) -> list[str]:
+    """Make the run's file overrides those of `lines`, and return warnings about new ones.
+
+    A line that was there before goes on as it was.
+    """
+    record, warnings = run.record, list[str]()
     ids = {
         line.key: record.lines.get(line.key) or override_id(record.lineage, record.revision, now, line.key)
         for line in lines
@@ -38,9 +41,11 @@ def put_in_force(
         cooldowns = [(line, o) for (line, _), o in zip(new, added, strict=True) if line.draft.cools]
         for line, override in cooldowns[:10]:  # each takes a rehearsal of the whole stack
             try:
-                slips.check_cooldown(run, [*kept, *added], override)
+                warnings += _about(line, slips.check_cooldown(run, [*kept, *added], override))
             except Refused as refusal:
                 raise refusal._at(f"line {line.number}") from None
+    for (line, _), override in zip(new, added, strict=True):
+        warnings += _about(line, slips.past_the_end(record.facts, override))
     if sum(line.draft.then is not None for line in lines) > MAX_ACTIONS:
         raise Refused("it holds more than the limit of 64 actions", "Remove some --then.")
     thens = [_then(run, line, override) for (line, _), override in zip(new, added, strict=True)]
@@ -65,6 +70,11 @@ def put_in_force(
         run.keep(Entry(override, revision))
         run.note(now, "accepted", override, step=record.facts.step)
         action_commands.keep_then(run, then, now)
+    return warnings[:10]
+
+
+def _about(line: SignalLine, warnings: Sequence[str]) -> list[str]:
+    return [f"line {line.number}: {warning}" for warning in warnings]
 
 
 def _then(run: Run, line: SignalLine, override: Override) -> Action | None:

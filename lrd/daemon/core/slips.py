@@ -26,7 +26,7 @@ def check_cooldown(run: Run, others: Sequence[Override], cooldown: Override) -> 
     if _start(facts, cooldown) > facts.step:
         highest = predict.rate_at_start(run, below, cooldown, scheduler_at_peak=True) or 0.0
         if cooldown.value <= highest * _ROUNDING:
-            return (f"warning: unless your scheduler has risen by then, it ramps up, {rise}",)
+            return (f"unless your scheduler has risen by then, it ramps up, {rise}",)
     raise Refused(f"{cooldown.text} would ramp up, {rise}", "Give a lower --to. If you mean it, add --force.")
 
 
@@ -36,12 +36,12 @@ def past_the_end(facts: Facts, override: Override) -> tuple[str, ...]:
     if total is None or facts.step > total:  # a run that has gone past it has another end in mind
         return ()
     if start >= total:
-        return (f"warning: it starts at step {start:,}, but the run ends after {total:,} steps",)
+        return (f"it starts at step {start:,}, but the run ends after {total:,} steps",)
     ramp = min(override.over or 0, override.duration or override.over or 0)
     if start + ramp <= total:
         return ()
     return (
-        f"warning: the run ends after {total:,} steps, and the ramp only at step {start + ramp - 1:,}. "
+        f"the run ends after {total:,} steps, and the ramp only at step {start + ramp - 1:,}. "
         f"The longest that fits is {total - start:,}",
     )
 

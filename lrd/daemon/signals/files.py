@@ -274,7 +274,8 @@ class SignalFiles:
         try:
             if isinstance(content.lines, Refused):
                 raise content.lines
-            put_in_force(run, content.lines, sighting.reading.stamp, content.author, time.time())
+            warnings = put_in_force(run, content.lines, sighting.reading.stamp, content.author, time.time())
+            followed.warnings += [f"{plain(followed.path)}: {warning}" for warning in warnings]
             run.file_problem = None
         except Refused as refusal:
             message = run.file_problem = f"{plain(followed.path)}: {refusal_text(refusal)}"

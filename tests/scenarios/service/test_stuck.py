@@ -143,3 +143,14 @@ def test_the_trainer_and_doctor_say_who_else_can_steer(daemon, tmp_path, caplog)
     assert warning in caplog.text
     doctor = lrctl("doctor")
     assert (doctor.returncode, f"train: {warning}" in doctor.stdout) == (1, True)
+
+
+def test_a_watchdog_from_before_7_1_1_will_do(wrapped_daemon):
+    code = """import watchdog.observers, watchdog.events, lrd.daemon.main
+vars(watchdog.events).pop("EventsLostEvent", None)
+lrd.daemon.main.main()"""
+    daemon, run = wrapped_daemon(BIN / "python", "-c", code), Trainer()
+    run.update()
+    daemon.signal_file().write_text("0.02\n")
+    assert reaches(run, 0.02)
+    assert daemon.control._ping().watch_problem is None

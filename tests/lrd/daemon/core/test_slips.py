@@ -70,3 +70,9 @@ def test_a_later_cooldown_that_depends_on_a_scheduler_only_warns():
     steered.run.record.facts = replace(steered.run.record.facts, scheduled=(0.02,))
     (note,) = steered.send("cooldown", length=9, to=0.05, at=200).ticket.notes
     assert note == "warning: unless your scheduler has risen by then, it ramps up, from 2.00e-02 to 5.00e-02"
+
+
+def test_a_files_line_that_outlasts_the_run_gets_the_warning_too(low):
+    low.run.record.facts = replace(low.run.record.facts, total_steps=1000)
+    (warning,) = file_lines.put_in_force(low.run, signal_text.parse("#\ncooldown 9000\n"), "new", None, NOW)
+    assert warning.startswith("line 2: the run ends after 1,000 steps, and the ramp only at step 9,001")
