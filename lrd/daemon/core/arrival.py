@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from lrd._steering import endings, stack
-from lrd.daemon.core import reports, surprises, tickets
+from lrd.daemon.core import ramps, reports, surprises, tickets
 from lrd.daemon.core.actions import action_reports
 from lrd.daemon.core.admission import override_id
 from lrd.daemon.core.merge import Knowledge, merge
@@ -63,6 +63,8 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], now: float, *, b
     record.lacks_past = hello.weights_only and hello.head is None
     action_reports.register(run, hello, resumed, now)
     reports.hear(run, hello.facts, now)
+    if "ramp_back" not in hello.capabilities:
+        ramps.give_up(run, now)
 
 
 def take_over(run: Run, earlier: Run) -> None:

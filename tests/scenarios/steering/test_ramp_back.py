@@ -8,8 +8,9 @@ import torch
 from lrd import Refused, protocol
 from lrd.chain import Chain, Constant, Exponential
 from lrd.chain._door import to_data
+from lrd_client import attach
 from support.daemon import lrctl
-from support.trainer import Trainer, untouched
+from support.trainer import Trainer, measured_step, untouched, weight
 from support.waiting import until
 
 
@@ -151,6 +152,31 @@ def test_a_trainer_that_is_too_old_is_refused(wired, monkeypatch):
     assert "Upgrade lrd in the training environment" in send(wired, "clear", over=5).error
     assert run.update() == 0.2
     assert send(wired, "set", lr="50%", at="+1k").outcome == "pending"  # the daemon alone converts these
+
+
+def test_a_resume_with_an_old_trainer_says_that_the_ramp_is_lost(wired, monkeypatch):
+    run = held_at(wired)
+    checkpoint = run.save()
+    send(wired, "clear", over=5)
+    run.update()
+    monkeypatch.setattr("lrd_client._daemon.reporter.CAPABILITIES", ())
+    run.load(checkpoint).update()
+    assert wired.overrides() == []
+    assert "too old to ramp back" in wired.registry.by_name("train").record.problems[0]
+
+
+@pytest.mark.parametrize("tensor", [False, True])
+def test_several_optimizers_ramp_back_together(tensor):
+    rates = [torch.tensor(rate, dtype=torch.float64) if tensor else rate for rate in (1.0, 0.5)]
+    optimizers = {name: torch.optim.SGD([weight()], lr=rate) for name, rate in zip("ab", rates, strict=True)}
+    hook, seen = attach(optimizers), []
+    hook.set("50%")
+    hook.scale(0, group="b")
+    for step in range(4):
+        if step == 1:
+            hook.clear(over=2)
+        seen.append([measured_step(optimizer)[0] for optimizer in optimizers.values()])
+    assert seen == [[0.5, 0], [0.75, 0.25], [1.0, 0.5], [1.0, 0.5]]
 
 
 def test_lrctl_ramps_and_a_released_daemon_never_clears_at_once(released, stopped_daemon):
