@@ -36,6 +36,11 @@ def tell_launcher(word: bytes) -> None:
         pass
 
 
+def _at_exit(command: int) -> None:
+    if os.getpid() == command:  # and not a fork of it
+        tell_launcher(b"exit")
+
+
 def _doors() -> "Any":
     if not _loaded:
         _loaded.append(None)
@@ -105,6 +110,5 @@ if __name__ == "sitecustomize":
     if os.environ.get("LRD_LAUNCH", "").startswith(f"{os.getpid()}-"):  # this process is the command itself
         import atexit
 
-        _command = os.getpid()
-        atexit.register(lambda: os.getpid() == _command and tell_launcher(b"exit"))
+        atexit.register(_at_exit, os.getpid())
     _run_the_hidden_one()
