@@ -122,7 +122,7 @@ class Hook(Acting, Recording):
             return list(session.board.last[2])
         baseline = session.baseline
         if baseline.chained:
-            return baseline.spread(baseline.schedule.rate(self.step_count))
+            return baseline.chain_rates(self.step_count)
         return checked_rates(self._members.param_groups)
 
     def record_metric(self, value: SupportsFloat) -> None:

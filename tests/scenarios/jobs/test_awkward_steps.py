@@ -197,7 +197,7 @@ def test_a_compiled_step_is_not_recompiled_for_overrides_or_saves(daemon, monkey
     assert compiled
     for change in range(1, 21):
         run.send(daemon.control.set, change / 64)
-        with torch.compiler.set_stance("fail_on_recompile"):
+        with torch._dynamo.config.patch(error_on_recompile=True):
             assert update() == change / 64
         run.save()
     run.send(daemon.control.clear)
@@ -205,7 +205,8 @@ def test_a_compiled_step_is_not_recompiled_for_overrides_or_saves(daemon, monkey
     assert len(graphs) == compiled
     traced = [code() for code in torch._dynamo.convert_frame.input_codes.seen]
     ours = [code.co_name for code in traced if code and "lrd_client" in code.co_filename]
-    assert [name for name in ours if "record_loss" not in name] == []
+    # torch 2.6 also looks at a trace function, and finds nothing in it to compile.
+    assert [name for name in ours if "record_loss" not in name and name != "no_other_frame"] == []
     assert run.optimizer.param_groups[0]["lr"] is rate
 
 
