@@ -276,6 +276,7 @@ def test_an_error_in_the_closure_is_not_the_overrides_fault(daemon):
 def test_a_rate_that_float32_cannot_hold_is_refused_even_by_force(daemon):
     run = around(torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.5))
     run.update()
+    until(lambda: daemon.control.status().step == 1)  # the report that names the weights' limit
     for verb in daemon.control.set, daemon.control.scale:
         with pytest.raises(Refused, match="cannot hold"):
             verb(1e39, force=True)
