@@ -22,6 +22,8 @@ _KEYS_PER_BLOCK = 16  # the last rank to pass a block deletes it
 _ROLL_CALL_SECONDS = 0.25
 _FIRST_ROLL_CALL_SECONDS = 1.5
 _FIRST_PROPOSAL_SECONDS = 4.0  # covers rank 0's wait for the daemon and for the roll call
+_LATE_SECONDS = 30.0  # one rank may read its checkpoint much more slowly than another
+_PATIENT = "patient"  # a key that says that rank 0 waits for a late rank
 
 
 class Agreement:
@@ -37,7 +39,8 @@ class Agreement:
         self.cards: list[bytes] = []  # on rank 0: the other ranks' at the start
         self._ranks, self._card = ranks, card
         self._told: set[str] = set()
-        self._series = f"{ranks.next_series()}@{step}"
+        self._series = f"{(number := ranks.next_series())}@{step}"
+        self._requeued = number == 1 and step > 0
         self._store: Any = None  # until this rank has a seat
         self._next = 0  # the key that this rank reads next; it never rewinds
         self._passed = 0  # the blocks that this rank has signed off
@@ -64,14 +67,28 @@ class Agreement:
         return self._fitting_window() != self.window
 
     def await_start(self) -> None:
-        """The one bounded wait: rank 0 for the others, and the others for its first proposal."""
+        """A bounded wait: rank 0 for the others, and the others for its first proposal."""
         began = time.monotonic()
         while not self._has_begun() and time.monotonic() < began + _FIRST_PROPOSAL_SECONDS:
             time.sleep(0.002)
+        deadline = began + _FIRST_PROPOSAL_SECONDS + _LATE_SECONDS
+        while self._ranks.rank != 0 and time.monotonic() < deadline:
+            awaited = self._requeued or (self._store is not None and self._store.check([_PATIENT]))
+            if self._has_begun() or not awaited:
+                break
+            time.sleep(0.05)
         while (
             self.missing and self._look_for_missing() and time.monotonic() < began + _FIRST_ROLL_CALL_SECONDS
         ):
             time.sleep(0.005)
+
+    def await_late_ranks(self) -> None:
+        """On rank 0, where the first update would otherwise miss what the daemon has stored for it."""
+        if self.missing:
+            self._store.set(_PATIENT, "1")
+            deadline = time.monotonic() + _LATE_SECONDS
+            while self._look_for_missing() and time.monotonic() < deadline:
+                time.sleep(0.05)
 
     def call_roll(self) -> bool:
         """On rank 0, now and then: look for the ranks that are missing. True if some have come."""

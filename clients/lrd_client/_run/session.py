@@ -184,13 +184,15 @@ class Session:
         if self.leads:
             absence = self._connect(_FIRST_ANSWER_SECONDS * patient)
             self._opening.welcome = self._snapshot or absence or ""
-            announce.missing(self.name, self._first.step, self._decider.missing_ranks)
         for sentence in self.baseline.schedule.buried():
             self.warn(sentence)
         if self.connection is None:
             self.board.samples = Samples(kept=False)
         if together is not None:
-            together.open(replace(self._look(), cut=self._progress.cut))
+            look = replace(self._look(), cut=self._progress.cut)
+            offered = {o.id for o in (look.snapshot or self._first).overrides}
+            together.open(look, has_news=offered != self._overrides.held.keys())
+            announce.missing(self.name, self._first.step, together.missing_ranks if self.leads else ())
         self.publish(stopwatch=Stopwatch(self._first.elapsed, time.monotonic()))
 
     def poll(self, step: int) -> bool:

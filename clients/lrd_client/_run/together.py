@@ -66,9 +66,14 @@ class Together:
         self.next_poll = step
         self._guarded(self._propose)
 
-    def open(self, in_force: Decision) -> None:
-        """Rank 0's first proposal, which the others wait for. `in_force` is what all began with."""
+    def open(self, in_force: Decision, *, has_news: bool) -> None:
+        """Rank 0's first proposal, which the others wait for. `in_force` is what all began with.
+
+        `has_news` says that the daemon's overrides differ from the checkpoint's.
+        """
         self._in_force = in_force
+        if has_news:
+            self._guarded(self._agreement.await_late_ranks)
         self._guarded(lambda: self._propose(first=True))
 
     def poll(self, step: int) -> Decision | None:

@@ -218,6 +218,45 @@ def lone_load():
         return str(error)
 
 
+def slow_load():
+    """Each rank in turn is late after a resume, by more than the other's usual wait."""
+    run, rates = Trainer(run="slow"), []
+    run.update()
+    checkpoint = run.save()
+    for late_rank, seconds, rate in (1, 2.0, 0.02), (0, 4.5, 0.03):
+        run.hook.close()
+        dist.barrier()
+        if RANK == 0:
+            Control("slow").set(rate, wait=False)
+        run = Trainer(run="slow")
+        time.sleep(seconds * (late_rank == RANK))
+        rates.append(run.load(checkpoint).update())
+    return rates
+
+
+def lone_metric():
+    """Only rank 0 evaluates, and the job is saved and resumed by DCP after each evaluation."""
+    chain, rates, model = Chain([Plateau(patience=1, factor=0.5)]), [], layer()
+    for epoch in range(6):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        hook = attach(optimizer, chain, run="metric")
+        if epoch:
+            dcp.load(
+                state := get_optimizer_state_dict(model, optimizer), checkpoint_id=FOLDER / f"metric{epoch}"
+            )
+            set_optimizer_state_dict(model, optimizer, state)
+        rates.append(update(model, optimizer))
+        if RANK == 0:
+            hook.record_metric(1.0)
+        # Of what all ranks hold, DCP has the rank with the least to write store each piece.
+        own = {"own": torch.zeros(1000)} if RANK == 0 else {}
+        dcp.save(
+            own | get_optimizer_state_dict(model, optimizer), checkpoint_id=FOLDER / f"metric{epoch + 1}"
+        )
+        hook.close()
+    return rates
+
+
 def elastic():
     """The last rank is killed under an override, and torchrun starts all of them again."""
     run, checkpoint = Trainer(run="elastic"), FOLDER / "checkpoint"

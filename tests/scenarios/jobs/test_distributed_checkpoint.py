@@ -13,11 +13,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 class Job:
-    def __init__(self, chain=None, flatten=False):
+    def __init__(self, chain=None, flatten=False, attached=True):
         self.model = torch.nn.Linear(1, 1, bias=False).double()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.1, weight_decay=0, eps=0)
         self.options = StateDictOptions(flatten_optimizer_state_dict=flatten)
-        self.hook = attach(self.optimizer, chain, run="train")
+        self.hook = attach(self.optimizer, chain, run="train") if attached else None
 
     def update(self):
         before, self.model.weight.grad = self.model.weight.item(), torch.ones(1, 1).double()
@@ -56,3 +56,25 @@ def test_building_a_fresh_optimizers_state_is_no_update(daemon, chain):
     assert (job.model.weight.item(), job.hook.step_count) == (before, 0)
     job.update()
     assert job.hook.lr == 0.02
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("updates", [1, 3])
+def test_a_job_with_older_checkpoints_can_adopt_lrd(tmp_path, caplog, flatten, updates):
+    before = Job(flatten=flatten, attached=False)
+    for _ in range(updates):
+        before.update()
+    dcp.save(before.state(), checkpoint_id=tmp_path / "checkpoint")
+    job = Job(Chain([Exponential(gamma=0.5)]), flatten)
+    dcp.load(state := job.state(), checkpoint_id=tmp_path / "checkpoint")
+    set_state_dict(job.model, job.optimizer, **state, options=job.options)
+    assert job.update() == pytest.approx(0.1 * 0.5**updates)
+    assert f"has no lrd record, so the run is at step {updates}" in caplog.text
+
+
+def test_any_other_missing_key_still_stops_a_load(tmp_path):
+    dcp.save(Job(attached=False).state(), checkpoint_id=tmp_path / "checkpoint")
+    job = Job()
+    job.optimizer.param_groups[0]["label"] = "new"
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key .*\.label"):
+        dcp.load(job.state(), checkpoint_id=tmp_path / "checkpoint")

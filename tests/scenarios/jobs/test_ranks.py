@@ -82,6 +82,7 @@ def job(tmp_path_factory):
         patch.delenv("LRD_ENDPOINT", raising=False)
         daemon = Daemon(folder / "home", folder / "log").start()
         scenarios = ["elastic", "zero", "fsdp", "joined", "plateau", "clocked", "adrift", "late", "lone_load"]
+        scenarios += ["slow_load", "lone_metric"]
         if not FSDP_ON_THE_CPU:
             scenarios.remove("fsdp")
         try:
@@ -143,6 +144,16 @@ def test_overrides_are_refused_until_every_rank_has_attached(job):
 @together
 def test_a_load_on_one_rank_alone_is_noticed(job):
     assert "are at another step: 1" in job["lone_load"][0]
+
+
+@together
+def test_the_first_update_has_a_stored_change_even_if_a_rank_is_late(job):
+    assert job["slow_load"] == [[0.02, 0.03]] * 2
+
+
+@together
+def test_a_metric_that_only_rank_0_records_counts_through_distributed_checkpoints(job):
+    assert job["lone_metric"] == [[0.1, 0.1, 0.1, 0.05, 0.05, 0.025]] * 2
 
 
 @together

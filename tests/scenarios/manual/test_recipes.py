@@ -9,6 +9,7 @@ import subprocess
 import pytest
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
+from lrd_client import attach
 from support.daemon import BIN
 from support.paths import ROOT
 from support.trainer import Trainer, untouched
@@ -53,7 +54,7 @@ def resnet(**options):
 
 
 def test_each_recipe_is_tested_here():
-    names = {f"test_{title.lower().replace(' ', '_')}" for title in RECIPES}
+    names = {f"test_{re.sub('[ -]', '_', title.lower())}" for title in RECIPES}
     assert names <= set(globals())
 
 
@@ -102,3 +103,31 @@ def test_branch_from_a_checkpoint(daemon, shell, tmp_path):
     assert json.loads(output) == pytest.approx([0.0999, 0.0998, 0.0997])
     assert set(run.rates) == {0.1}
     assert daemon.control.history("resnet-short")[0].event == "forked"
+
+
+def saved_and_then(daemon, path, verb, argument):
+    run = resnet()
+    path.write_bytes(run.save())
+    run.send(verb, argument)
+    run.update(3)
+    run.hook.close()
+    until(lambda: daemon.control.status().state == "finished")
+
+
+def test_go_back_before_a_spike(daemon, shell, tmp_path):
+    saved_and_then(daemon, tmp_path / "before-spike.pt", daemon.control.scale, 0.33)
+    assert json.loads(shell(*RECIPES["Go back before a spike"]).splitlines()[-1]) == [0.1 * 0.7] * 3
+
+
+def test_continue_from_before_a_cooldown(daemon, shell, tmp_path):
+    saved_and_then(daemon, tmp_path / "before-cooldown.pt", daemon.control.cooldown, 2)
+    assert json.loads(shell(*RECIPES["Continue from before a cooldown"]).splitlines()[-1]) == [0.1] * 3
+
+
+def test_fine_tune_from_a_steered_run(daemon):
+    run, tuned = resnet(), Trainer(attached=False)
+    run.send(daemon.control.cooldown, 2)
+    assert run.update(3) == 0
+    scope = {"attach": attach, "optimizer": tuned.optimizer, "checkpoint": run.optimizer.state_dict()}
+    exec(*RECIPES["Fine-tune from a steered run"], scope)
+    assert (tuned.update(), scope["hook"].step_count) == (1e-5, 1)
