@@ -57,7 +57,7 @@ class Modifier:
     each_group: bool = False  # whether `rate` is for each group; else the others keep their ratio
 
     def group_rates(self, beneath: list[float]) -> list[float]:
-        if self.each_group or not (fastest := max(beneath)):
+        if self.each_group or len(beneath) == 1 or not (fastest := max(beneath)):
             return list(map(self.rate, beneath))
         rate = self.rate(fastest)
         return [rate * (own / fastest) for own in beneath]
