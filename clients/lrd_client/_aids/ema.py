@@ -20,12 +20,12 @@ from lrd._errors import Refused
 from lrd._text import number, quoted
 from lrd_client._aids.step_follower import StepFollower
 from lrd_client._torch import averaged
-from lrd_client._torch.backup import Backup, check_restorable, overwrite
+from lrd_client._torch.backup import Backup, check_restorable, devices_with_room, overwrite
+from lrd_client._torch.lerp import move_towards
 from lrd_client._torch.members import Members, members_of
 
 _FORMAT = 1
 _WIDER = {torch.complex32: torch.complex64}
-_WIDENED_AT_ONCE = 2**22  # elements; bounds the float32 copy that a half-precision model needs per update
 
 _held_still: list[set[int]] = []  # the ids of the parameters in each running sweep
 
@@ -103,7 +103,7 @@ class EMA:
         for (copy, *_), pairs in batches.items():
             averages, tensors = map(list, zip(*pairs, strict=True))
             if not copy:
-                _move_towards(averages, tensors, share)
+                move_towards(averages, tensors, share)
             elif type(averages[0]) is Tensor:
                 torch._foreach_copy_(averages, tensors)
             else:  # DTensor has no foreach copy
@@ -119,8 +119,10 @@ class EMA:
             for module in self._model.modules():
                 if isinstance(module._buffers, dict):
                     backup.add_entries(module._buffers)  # a forward pass may assign new ones
-            for name, tensor in self._tensors().items():
-                backup.add_values(tensor)
+            tensors = self._tensors()
+            roomy = devices_with_room(tensors.values())
+            for name, tensor in tensors.items():
+                backup.add_values(tensor, on_its_device=tensor.device in roomy)
                 if self._updates:
                     overwrite(tensor, self._averages[name])
             torch.clear_autocast_cache()  # it holds casts of the weights that were just replaced
@@ -219,22 +221,6 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _average_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else _WIDER.get(dtype, dtype)
-
-
-def _move_towards(averages: list[Tensor], tensors: list[Tensor], share: float) -> None:
-    dtype = averages[0].dtype
-    if tensors[0].dtype == dtype:
-        torch._foreach_lerp_(averages, tensors, share)
-        return
-    at_once = (
-        0 if averages[0].is_cpu else _WIDENED_AT_ONCE
-    )  # a CPU gains more from its cache than from batches
-    first = size = 0
-    for end, tensor in enumerate(tensors, 1):
-        size += tensor.numel()
-        if size >= at_once or end == len(tensors):
-            torch._foreach_lerp_(averages[first:end], [part.to(dtype) for part in tensors[first:end]], share)
-            first, size = end, 0
 
 
 def _check_state(state: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:

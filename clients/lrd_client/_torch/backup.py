@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -27,7 +27,7 @@ _WRAPPER_PACKAGES = ("torch.nn.parallel.", "torch.distributed.", "torch._dynamo.
 
 
 class Backup:
-    """On leaving the `with` block, all that was added is as it was when added. Copies lie on the CPU."""
+    """On leaving the `with` block, all that was added is as it was when added. Copies go to the CPU."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -78,10 +78,11 @@ class Backup:
         for part in within:
             self.add(part)
 
-    def add_values(self, tensor: Tensor) -> None:
+    def add_values(self, tensor: Tensor, *, on_its_device: bool = False) -> None:
         if not tensor.is_meta:
             self.devices.add(tensor.device)
-            self._undo.callback(_put_back, tensor, tensor.detach().to("cpu", copy=True), tensor.device)
+            values = tensor.detach().to(tensor.device if on_its_device else "cpu", copy=True)
+            self._undo.callback(_put_back, tensor, values, tensor.device)
 
     def add_entries(self, container: dict[Any, Any] | list[Any] | set[Any] | deque[Any]) -> None:
         """Remember what a container holds, but not the state of what it holds."""
@@ -104,6 +105,22 @@ def check_restorable(model: nn.Module) -> None:
             "FullyShardedDataParallel keeps copies of the weights that lrd cannot put back",
             "Shard the model with torch.distributed.fsdp.fully_shard instead.",
         )
+
+
+def devices_with_room(tensors: Iterable[Tensor]) -> set[torch.device]:
+    """The GPUs on which a copy of these would take at most half of the memory that is free.
+
+    A copy there is far quicker than one to the host. The other half is left for the script.
+    """
+    needed = Counter[torch.device]()
+    for tensor in tensors:
+        needed[tensor.device] += getattr(tensor, "_local_tensor", tensor).nbytes if tensor.is_cuda else 0
+    return {device for device, size in needed.items() if size and 2 * size <= _free_bytes(device)}
+
+
+def _free_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
