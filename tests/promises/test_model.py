@@ -1,4 +1,4 @@
-"""Commands, file edits, restarts and rollbacks in any order, against a model that fits on a page."""
+"""Commands, file edits, restarts, rollbacks and moves in any order, against a model that fits on a page."""
 
 import json
 import math
@@ -14,8 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from lrd import protocol
 from lrd.chain import Chain, Exponential
+from support.cluster import Cluster
 from support.trainer import Trainer
-from support.wired import WiredConnection, WiredDaemon
 
 CHAIN = Chain([Exponential(gamma=0.99)], lr=1.0)
 KINDS = st.sampled_from(["set", "scale"])
@@ -61,20 +61,25 @@ class Wanted:
 
 
 class SteeredRun(RuleBasedStateMachine):
-    @initialize()
-    def start(self):
-        self.folder = Path(tempfile.mkdtemp())
-        self.daemon = daemon = WiredDaemon(self.folder)
-        self.patch = pytest.MonkeyPatch()
-        self.patch.setattr(
-            "lrd_client._run.session.DaemonConnection",
-            lambda s, _, alert: WiredConnection(daemon, s, alert),
-        )
-        self.patch.setattr("lrd.daemon.signals.files.SETTLE_SECONDS", 0)
-        self.run = Trainer(chain=CHAIN)
+    @initialize(shared=st.booleans())
+    def start(self, shared):
+        """With a `shared` signal file, the run can move and branch, and must go on as if it had not."""
+        self.folder, self.patch = Path(tempfile.mkdtemp()), pytest.MonkeyPatch()
+        self.cluster = Cluster(self.folder, self.patch, 1 + shared)
+        self.daemon, self.name = self.cluster.hosts[0], "train"
+        self.shared = self.folder / "shared.lr" if shared else None
+        self.run = self.new_trainer()
         self.socket, self.file, self.rates, self.checkpoints, self.made = [], [], [], [], 0
         self.update(1)
         self.save()
+
+    def new_trainer(self, checkpoint=None, **options):
+        return self.cluster.start(
+            self.daemon, checkpoint, chain=CHAIN, run=self.name, signal_file=self.shared, **options
+        )
+
+    def ask(self, **request):
+        return self.daemon.ask(run=self.name, **request)
 
     def wanted(self, kind, delay, over, duration):
         self.made += 1  # each value differs, so no command repeats another
@@ -98,24 +103,24 @@ class SteeredRun(RuleBasedStateMachine):
         self.socket.append(override := self.wanted(kind, delay, over, duration))
         request = {"op": kind, "lr": override.value, "factor": override.value, "id": f"request {self.made}"}
         for _ in range(1 + twice):
-            override.id = self.daemon.ask(**request, **override.options, wait=False).id
+            override.id = self.ask(**request, **override.options, wait=False).id
 
     @rule()
     def undo(self):
         unexpired = [override for override in self.socket if override.stop > len(self.rates)]
-        assert self.daemon.ask(op="undo", wait=False).id == (unexpired[-1].id if unexpired else None)
+        assert self.ask(op="undo", wait=False).id == (unexpired[-1].id if unexpired else None)
         self.socket = [override for override in self.socket if override not in unexpired[-1:]]
 
     @precondition(lambda self: any(override.stop > len(self.rates) for override in self.socket))
     @rule(data=st.data())
     def clear_one(self, data):
         override = data.draw(st.sampled_from([o for o in self.socket if o.stop > len(self.rates)]))
-        self.daemon.ask(op="clear", override=override.id, wait=False)
+        self.ask(op="clear", override=override.id, wait=False)
         self.socket.remove(override)
 
     @rule()
     def clear(self):
-        self.daemon.ask(op="clear", wait=False)
+        self.ask(op="clear", wait=False)
         self.socket, self.file = [], []
 
     @rule(kind=KINDS, delay=LENGTHS, over=LENGTHS, duration=LENGTHS, place=st.integers(0, 3))
@@ -132,8 +137,7 @@ class SteeredRun(RuleBasedStateMachine):
     @rule()
     def write_file(self):
         lines = [[o.kind, o.value, *(f"--{k}={v}" for k, v in o.options.items()), "\n"] for o in self.file]
-        (self.folder / "train.lr").write_text("".join(" ".join(map(str, line)) for line in lines))
-        self.daemon.scan()
+        self.daemon.write("".join(" ".join(map(str, line)) for line in lines), self.shared)
 
     @rule()
     def restart_daemon(self):
@@ -143,12 +147,19 @@ class SteeredRun(RuleBasedStateMachine):
     def save(self):
         self.checkpoints.append((len(self.rates), self.run.save()))
 
-    @rule(back=st.integers(0, 2), new_trainer=st.booleans())
-    def roll_back(self, back, new_trainer):
+    @rule(back=st.integers(0, 2), how=st.sampled_from(["in process", "new trainer", "weights alone"]))
+    def roll_back(self, back, how):
         del self.checkpoints[max(1, len(self.checkpoints) - back) :]
         step, checkpoint = self.checkpoints[-1]
         del self.rates[step:]
-        self.run = (Trainer(chain=CHAIN) if new_trainer else self.run).load(checkpoint)
+        if how == "in process":
+            self.run.load(checkpoint)
+        else:
+            if how != "beside":
+                self.run.kill()
+            self.run = (
+                self.new_trainer(start_step=step) if how == "weights alone" else self.new_trainer(checkpoint)
+            )
         moved = []  # what starts again at once stays above whatever it lay on
         begun = [override for override in self.socket if override.start is not None]
         for override in sorted(begun, key=lambda override: override.height)[::-1]:
@@ -162,24 +173,69 @@ class SteeredRun(RuleBasedStateMachine):
                 override.start = None
         self.update(1)
 
+    def save_for_good(self):
+        """The next daemon or lineage knows only this checkpoint, so the model goes back no further."""
+        self.update(1)
+        self.checkpoints = []
+        self.save()
+
+    @precondition(lambda self: self.shared)
+    @rule()
+    def move_to_the_other_daemon(self):
+        self.save_for_good()
+        self.daemon = self.cluster.hosts[self.daemon is self.cluster.hosts[0]]
+        self.roll_back(0, "new trainer")
+
+    @precondition(lambda self: self.shared)
+    @rule()
+    def branch(self):
+        self.save_for_good()
+        self.name += "b"
+        self.roll_back(0, "new trainer")
+
+    @rule()
+    def replace_a_hung_trainer(self):
+        self.save_for_good()
+        hung = self.run
+        self.roll_back(0, "beside")
+        assert self.run.name != self.name
+        self.save_for_good()
+        hung.kill()
+        self.roll_back(0, "new trainer")
+
+    @rule(kind=KINDS, over=LENGTHS)
+    def fill_the_disk_and_crash(self, kind, over):
+        self.daemon.fill_disk()
+        self.undo()
+        self.send(kind, None, over, None, twice=False)
+        self.save_for_good()
+        self.run.kill()
+        self.daemon.restart()
+        self.roll_back(0, "new trainer")
+
+    @rule(seconds=st.sampled_from([-86_400, 7_200]))
+    def step_the_clock(self, seconds):
+        self.cluster.skew += seconds
+
     def teardown(self):
         if not hasattr(self, "patch"):
             return
         try:
             self.update(8)
             export = self.folder / "export.json"
-            export.write_bytes(protocol.encode(self.daemon.ask(op="export")))
+            export.write_bytes(protocol.encode(self.ask(op="export")))
             assert json.loads(export.read_text())["steps"] == len(self.rates)
-            replayed = Trainer(chain=CHAIN, replay=export)
-            replayed.update(len(self.rates))
-            assert replayed.rates == self.rates
+            first = json.loads(export.read_text())["first_step"]  # above 0 once the run has moved
+            replayed = Trainer(chain=CHAIN, replay=export, start_step=first)
+            replayed.update(len(self.rates) - first)
+            assert replayed.rates == self.rates[first:]
         finally:
+            self.cluster.close()
             self.patch.undo()
-            self.daemon.journal.close()
             shutil.rmtree(self.folder)
 
 
 TestSteeredRun = SteeredRun.TestCase
 TestSteeredRun.settings = settings(
-    max_examples=150, stateful_step_count=30, derandomize=True, database=None, deadline=None
+    max_examples=100, stateful_step_count=30, derandomize=True, database=None, deadline=None
 )

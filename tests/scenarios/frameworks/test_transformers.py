@@ -151,3 +151,15 @@ def test_an_optimizer_that_steps_during_backward_is_refused():
     with pytest.raises(Refused, match="galore_adamw_layerwise updates the weights during the backward pass"):
         run.train()
     assert run.meter.rates == []
+
+
+def test_a_restart_from_a_model_alone_gets_a_stored_change(daemon):
+    Run(LrdCallback(run="hf"), save_strategy="epoch", save_only_model=True).train()
+    assert state_of(daemon, "hf") == "finished"
+    daemon.control.set(1e-4, run="hf", wait=False)
+    assert Run(LrdCallback(run="hf")).train(4) == [1e-4] * 8
+
+
+def test_fresh_leaves_another_runs_overrides_behind(daemon):
+    Run(LrdCallback(run="base"), script={2: send(daemon.control.set, 0)}, save_strategy="epoch").train()
+    assert Run(LrdCallback(run="tuned", fresh=True)).train(4) == Run().train(4)

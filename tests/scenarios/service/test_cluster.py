@@ -13,12 +13,14 @@ from datetime import datetime
 
 import pytest
 import zmq
+from msgspec.structs import replace
 
 from lrd import Control, Refused, Unreachable
 from lrd._net.endpoint import ClientSocket, Endpoint, host_and_port
 from lrd._net.keys import Keyring, read_key
-from lrd.protocol import encode
+from lrd.protocol import Process, encode
 from lrd_client._daemon.reporter import Reporter
+from lrd_client._hook import _open
 from support.daemon import lrctl
 from support.service import contents, free_address, lrd, new_key
 from support.trainer import Trainer
@@ -313,3 +315,30 @@ def test_an_address_that_cannot_be_served_stops_the_start(home):
             result = lrd("--listen", address)
             assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
     assert not (home / "lrd.sock").exists()
+
+
+def test_a_frozen_remote_trainer_is_resumed_elsewhere_and_forks_when_it_wakes(daemon, remote, monkeypatch):
+    def start_on(host, checkpoint=None):
+        process = Process(host, 1, "birth")
+        monkeypatch.setattr("lrd_client._daemon.reporter.this_process", lambda: process)
+        _open.clear()  # it stands for another process, so it must not close the first
+        trainer = Trainer()
+        (trainer.load(checkpoint) if checkpoint else trainer).update()
+        until(lambda: link_of(trainer).snapshot)
+        return trainer
+
+    for name, value in remote.items():
+        monkeypatch.setenv(name, value)
+    first, frozen, thawed = start_on("node1"), threading.Event(), threading.Event()
+    reporter = link_of(first)._reporter
+    report, hello = reporter.report, reporter.hello
+    reporter.report = lambda *arguments: (frozen.set(), thawed.wait(), report(*arguments))[-1]
+    reporter.hello = lambda welcome: replace(hello(welcome), process=Process("node1", 1, "birth"))
+    assert frozen.wait(30)
+    daemon.control.scale(0.5, wait=False)
+    second = start_on("node2", first.save())
+    assert (second.update(), link_of(second).snapshot.name) == (0.05, "train")
+    thawed.set()
+    until(lambda: link_of(first).snapshot.name.startswith("train-"))
+    assert second.during(lambda: daemon.control.clear(run="train")).lr == 0.1
+    first.hook.close()
