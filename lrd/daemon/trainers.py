@@ -131,6 +131,8 @@ class Trainers:
             connection.agenda = report.agenda.serial
             self.changed(run)
             self._registry.save()
+        elif report.changes and not connection.agenda:  # one that has never had an action sends no agenda
+            action_reports.end_withdrawn(run, run.record.confirmed, now)
         if report.leaving:
             self._bury(run, report.leaving, "it ended with an error" if report.leaving == "lost" else None)
         elif run.unsaved.record:

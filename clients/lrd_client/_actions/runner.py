@@ -15,6 +15,7 @@ from lrd._errors import Refused
 from lrd._steering import agenda
 from lrd._text import span
 from lrd.protocol import Abilities, Action, ActionReport, Agenda, Override, Snapshot
+from lrd_client._actions import announce
 from lrd_client._actions.performance import Function, Outcome, perform
 from lrd_client._actions.signals import Listener
 from lrd_client._daemon.connection import DaemonConnection
@@ -77,6 +78,7 @@ class Actions:
         self._functions, self._read_step, self._alert_update = functions, read_step, alert_update
         self._host: Host | None = None
         self._asked: tuple[Action, ...] = ()
+        self._announced: tuple[Action, ...] | None = None  # None until a session's first plan
         self._listener: Listener | None = None
         self._heard: Snapshot | None = None  # the last one passed on between updates
         self._signed_in = self._signal_passed = False
@@ -122,7 +124,7 @@ class Actions:
 
     def start(self, host: Host, saved: Agenda | None, same_run: bool) -> None:
         merged = self.merged(saved, same_run)
-        self._host, self._heard, self.due = host, None, 0
+        self._host, self._heard, self._announced, self.due = host, None, None, 0
         self._signed_in = self._signal_passed = self.should_stop = False
         self.notice.amend(lambda _: merged)
 
@@ -152,8 +154,19 @@ class Actions:
             self._take(_Round(offered, snapshot.revision if snapshot else 0, asked), step, step + 1)
 
     def follow(self, held: Mapping[str, Override], step: int) -> None:
+        """After each new plan: move or cancel each `--then` with its override, and name what is coming."""
         if self.notice.agenda.ahead:
             self._amend(partial(agenda.follow_overrides, held=held, step=step))
+        if (host := self._host) is None or not host.leads:
+            return
+        if self._announced is None:
+            for warning in announce.finished_cooldowns(host.shown_name, self.notice.agenda, held):
+                log.warning("%s", warning)
+        coming = tuple(action for action in self.notice.agenda.ahead if action.at is not None)
+        for action in coming:
+            if action not in (self._announced or ()):
+                announce.due(host.shown_name, action)
+        self._announced = coming
 
     # Inside `hook.run_actions()`.
 
@@ -208,7 +221,11 @@ class Actions:
         if action.name == "unpause":
             host.hurry()
         function, began = self._functions[name] if name else _nothing, time.monotonic()
-        outcome = perform(function, host.circle, action.id, step, tell)
+        try:
+            outcome = perform(function, host.circle, action.id, step, tell)
+        except BaseException as error:  # such as a Ctrl-C while it waits for the other ranks
+            tell(f"it was interrupted by {type(error).__name__}", True)
+            raise
         outcome = self._take_effect(host, action, outcome)
         if agenda.state_of(self.notice.agenda, action.id) == "running":
             ending = {"seconds": time.monotonic() - began, **outcome._asdict()}
@@ -298,14 +315,8 @@ class Actions:
 
     def _report(self, host: Host, report: ActionReport) -> None:
         self._amend(partial(agenda.record, report=report))
-        if not host.leads:
-            return
-        action = report.action
-        what = f"{host.shown_name}: {action.text} {report.state} at step {report.step:,}"
-        if report.state == "done":
-            log.info("%s", ": ".join(filter(None, [what, report.result or action.reason])))
-        else:
-            log.warning("%s: %s. %s", what, report.trouble, report.remedy)
+        if host.leads:
+            announce.ended(host.shown_name, report)
 
     def _await_journal(self, host: Host) -> None:
         if host.connection is not None:

@@ -347,3 +347,30 @@ def test_a_step_that_one_optimizer_skipped_ends_before_the_action(daemon):
     first.step()
     hook.run_actions()
     assert steps == [2]
+
+
+def test_an_action_that_the_trainer_never_saw_can_be_cancelled(daemon, run):
+    unseen = run.send(daemon.control.save)
+    run.plan(daemon.control.clear, unseen.id)
+    assert (ending(daemon, unseen.id).event, run.calls) == ("ended", [])
+
+
+def test_a_resume_names_what_is_ahead_and_warns_of_a_finished_cooldowns_rate(daemon, run, caplog):
+    run.plan(daemon.control.save, at=500)
+    cooldown = run.plan(daemon.control.cooldown, 2, to=0.01, then="stop")
+    run.update()
+    caplog.clear()
+    resumed = Loop().load(run.checkpoints[8])
+    resumed.update(3)
+    assert resumed.rates == [0.01] * 3
+    assert "save --at 500 is due at step 500" in caplog.text
+    assert f"stays at 1.00e-02. To end it: lrctl clear {cooldown.id}" in caplog.text
+
+
+def test_an_interrupt_in_a_function_is_reported_and_raised(daemon):
+    run = Loop({"save": lambda: signal.raise_signal(signal.SIGINT)})
+    run.update()
+    reply = run.send(daemon.control.save)
+    with pytest.raises(KeyboardInterrupt):
+        run.update()
+    assert ending(daemon, reply.id).message == "it raised KeyboardInterrupt."

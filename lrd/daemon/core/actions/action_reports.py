@@ -60,9 +60,14 @@ def hear(run: Run, agenda: Agenda, now: float) -> None:
     for action in agenda.ahead:
         if action.via is not None and action.id not in record.spent_actions:
             _note_taken(run, record.actions.setdefault(action.id, Planned(action, 0, now)), action, now)
-    for planned in list(record.actions.values()):
-        if planned.running is None and 0 < planned.withdrawn <= agenda.revision:  # it never got there
-            _end(run, ActionReport(planned.action, "cancelled", record.facts.step), now)
+    end_withdrawn(run, agenda.revision, now)
+
+
+def end_withdrawn(run: Run, revision: int, now: float) -> None:
+    """The trainer has taken this revision with no word of these actions, so they never got there."""
+    for planned in list(run.record.actions.values()):
+        if planned.running is None and 0 < planned.withdrawn <= revision:
+            _end(run, ActionReport(planned.action, "cancelled", run.record.facts.step), now)
 
 
 def trainer_gone(run: Run, now: float) -> None:
