@@ -20,7 +20,7 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["hook", "checkpoints", "several-optimizers"])
+@pytest.mark.parametrize("page", ["hook", "actions", "checkpoints", "several-optimizers"])
 def test_a_trainers_snippet_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for code in blocks(f"docs/{page}.md", "python"):
@@ -61,7 +61,7 @@ def test_the_signal_file_example_parses():
 
 def test_the_protocol_page_names_every_key_of_the_answers():
     page = (ROOT / "docs" / "protocol.md").read_text()
-    for kind in "Reply Status GroupStatus LinkStatus OverrideStatus RunSummary Event Pong".split():  # noqa: SIM905
+    for kind in "Reply Status GroupStatus LinkStatus OverrideStatus ActionStatus RunSummary Event Pong".split():  # noqa: SIM905
         assert [key for key in getattr(protocol, kind).__struct_fields__ if f"`{key}`" not in page] == []
 
 
