@@ -13,9 +13,9 @@ from contextlib import closing
 
 import pytest
 
-from lrd import Control, Unreachable
+from lrd import Control, Refused, Unreachable
 from support.daemon import freeze
-from support.nursery import RATE, SAVE_AFTER, SAVED_AT, STEP, UPDATES, ForkedDaemon, Nursery, gauge
+from support.nursery import MARKS, RATE, SAVE_AFTER, SAVED_AT, STEP, UPDATES, ForkedDaemon, Nursery, gauge
 from support.waiting import until
 
 
@@ -29,6 +29,7 @@ class Job:
         self.factors, self.file_factor = {}, 1.0
         self.products, self.file_factors = [1.0], [1.0]  # every state that it was ever meant to be in
         self.log = (self.folder / "rates").open("a+")
+        self.marks_read = 0
 
     def start(self, daemon, **options):
         options = {"name": self.name, "folder": self.folder, "resume_from": self.checkpoint} | options
@@ -47,6 +48,12 @@ class Job:
         wanted = self.progress[SAVE_AFTER] = self.progress[UPDATES] + 1
         until(lambda: self.progress[SAVED_AT] > wanted)
 
+    def new_marks(self):
+        (path := self.folder / "marks").touch()
+        lines = path.read_text().splitlines()
+        new, self.marks_read = lines[self.marks_read :], len(lines)
+        return new
+
     def assert_trains(self):
         updates = self.progress[UPDATES]
         until(lambda: self.progress[UPDATES] > updates + 2)
@@ -61,18 +68,49 @@ class Job:
             )
 
 
-def insist(job, verb, argument, request_id, wait):
+def insist(job, verb, argument, request_id, wait, **options):
     """Send one request until it is acknowledged, as a careful script would."""
     endpoint = f"ipc://{job.daemon.home}/lrd.sock"
 
     def attempt():
         try:
             with Control(job.name, endpoint=endpoint) as control:
-                return getattr(control, verb)(argument, request_id=request_id, wait=wait, timeout=0.2)
+                return getattr(control, verb)(
+                    argument, request_id=request_id, wait=wait, timeout=0.2, **options
+                )
         except Unreachable:
             return None
 
     return until(attempt, timeout=60)
+
+
+class Errand:
+    """One action. Each has its own name, so a repeat of an earlier one shows among the marks."""
+
+    def __init__(self, job, number, at):
+        self.job, self.name, self.request, self.at = job, MARKS[number % len(MARKS)], f"action {number}", at
+        self.reply = self.outcome = None
+
+    def send(self, wait=False):
+        try:
+            self.reply = insist(self.job, "do", self.name, self.request, wait, at=self.at)
+        except Refused as refusal:
+            assert self.reply is None, refusal  # noqa: PT017
+            assert "is lost" in str(refusal)  # noqa: PT017
+            self.outcome = "refused"
+        return self.outcome or self.reply.outcome
+
+    def settle(self, unheard=False):
+        """`unheard`: it may have begun while the daemon was dead, in a trainer that then died."""
+        if self.outcome is None:
+            until(lambda: self.send(wait=True) in ("done", "failed"))
+            self.outcome, marks = self.reply.outcome, self.job.new_marks()
+            began, returned = (f"{self.name} {word} {self.reply.step}" for word in ("began", "returned"))
+            assert {mark.split()[0] for mark in marks} <= {self.name}
+            if self.outcome == "done":
+                assert (marks[-2:] if unheard else marks) == [began, returned]
+            else:
+                assert marks == [began, returned][: len(marks)]
 
 
 class Storm:
@@ -80,7 +118,7 @@ class Storm:
         self.nursery, self.folder, self.chance = nursery, folder, random.Random(seed)
         self.daemon, self.other_daemon = (ForkedDaemon(nursery, folder / name).start() for name in "ab")
         self.jobs = [Job(name, folder, nursery).start(self.daemon) for name in ("one", "two")]
-        self.requests, self.made = [], 0
+        self.requests, self.made, self.outcomes = [], 0, collections.Counter()
 
     def draw(self, job):
         chance, self.made = self.chance, self.made + 1
@@ -102,19 +140,29 @@ class Storm:
         return self.count(request, insist(*request))
 
     def round(self, fault):
-        """A command and a fault race each other."""
+        """A command, an action and a fault race each other."""
         request = self.draw(job := self.chance.choice(self.jobs))
-        with ThreadPoolExecutor(1) as pool:
+        self.errand = Errand(job, self.outcomes.total(), self.chance.choice([None, None, "+3"]))
+        with ThreadPoolExecutor(2) as pool:
+            self.asking = pool.submit(self.errand.send)
             self.sending = pool.submit(lambda: self.count(request, insist(*request)))
-            time.sleep(self.chance.choice([0, 0.002, 0.01]) * self.chance.random())
+            time.sleep(self.chance.choice([0, 0.002, 0.01, 0.06]) * self.chance.random())
             getattr(self, fault)(job)
             self.requests.append((request, self.sending.result().id))
+        self.settle(unheard=fault == "kill_both")
+        self.outcomes[self.errand.outcome] += 1
         for job in self.jobs:
             job.assert_right()
+            assert job.new_marks() == []
+
+    def settle(self, unheard=False):
+        self.asking.result()
+        self.errand.settle(unheard)
 
     def checkpoint(self, job):
         """Have the job save, with all that was acknowledged in force."""
         self.sending.result()
+        self.settle()
         job.assert_right()
         job.save()
 
@@ -168,6 +216,20 @@ class Storm:
             assert insist(*request).id == override
         except ValueError as refusal:
             assert "withdrawn before any update" in str(refusal)  # noqa: PT017
+
+    def roll_back_past_action(self, job):
+        """The checkpoint still has the action ahead, and only the daemon knows that it is done."""
+        self.checkpoint(job)
+        errand = Errand(job, len(MARKS) // 2 + self.outcomes.total(), "+25")
+        errand.request = f"rolled back {self.made}"
+        until(lambda: errand.send(wait=True) != "pending")
+        job.save()
+        shutil.copy(job.checkpoint, early := job.folder / "early")
+        errand.settle()
+        job.kill()
+        early.replace(job.checkpoint)
+        job.start(self.daemon)
+        until(lambda: job.progress[STEP] > errand.reply.step + 1)
 
     def move_and_back(self, job):
         self.checkpoint(job)
@@ -225,6 +287,7 @@ FAULTS = [
     *("kill_daemon", "freeze_daemon", "kill_trainer", "freeze_trainer"),
     *("kill_both", "delete_socket", "delete_signals", "repeat_request"),
     *("move_and_back", "branch", "restart_from_weights", "replace_hung", "fill_disk", "step_clock"),
+    "roll_back_past_action",
 ]
 
 
@@ -248,4 +311,5 @@ def test_no_acknowledged_override_is_lost_or_applied_twice_and_no_trainer_stops(
         for daemon in storm.daemon, storm.other_daemon:
             daemon.stop()
             assert not [event for event in daemon.log() if "exception" in event]
-    print(dict(fired))
+    assert storm.outcomes["done"] > count / 2
+    print(dict(fired), dict(storm.outcomes))

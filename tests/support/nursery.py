@@ -9,12 +9,14 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from support.daemon import Daemon
 from support.waiting import until
 
 UPDATES, RATE, STEP, SAVED_AT, SAVE_AFTER = range(5)  # a trainer's gauge; the last two count updates
+MARKS = [f"mark{number}" for number in range(60)]  # a trainer's actions
 
 
 def gauge(path, size):
@@ -94,10 +96,18 @@ def serve():
 
 
 def train(name, folder, resume_from, start_step=None, saves=True):
-    """Each new rate, as the weights show it, goes into a log."""
+    """Each new rate, as the weights show it, goes into a log. So does each action."""
     from support.trainer import Trainer
 
-    run, last, checkpoint = Trainer(lr=1.0, run=name, start_step=start_step), None, Path(folder, "checkpoint")
+    def mark(action):
+        with Path(folder, "marks").open("a", buffering=1) as marks:
+            marks.write(f"{action} began {run.hook.step_count}\n")
+            time.sleep(0.02)
+            marks.write(f"{action} returned {run.hook.step_count}\n")
+
+    actions = {action: partial(mark, action) for action in MARKS}
+    run = Trainer(lr=1.0, run=name, start_step=start_step, actions=actions)
+    last, checkpoint = None, Path(folder, "checkpoint")
     progress = gauge(Path(folder, "progress"), 5)
     if resume_from and Path(resume_from).exists():
         run.load(Path(resume_from).read_bytes())
@@ -108,6 +118,7 @@ def train(name, folder, resume_from, start_step=None, saves=True):
             run.group_rates.clear()
             progress[RATE], progress[STEP] = rate, run.hook.step_count
             progress[UPDATES] += 1
+            run.hook.run_actions()
             if saves and (run.hook.step_count % 40 == 1 or progress[SAVED_AT] <= progress[SAVE_AFTER]):
                 checkpoint.with_suffix(".new").write_bytes(run.save())
                 checkpoint.with_suffix(".new").replace(checkpoint)

@@ -25,7 +25,8 @@ class Acting:
         Call it on every rank, where a checkpoint would be right: after `scheduler.step()`.
         """
         stepper = self._stepper
-        stepper.end_open_step()
+        if stepper.turns.is_open:  # tested here, since the call would cost as much as all the rest
+            stepper.end_open_step()
         if stepper.step >= self._actions.due and not stepper.paused:
             self._actions.run()
 

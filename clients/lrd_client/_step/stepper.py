@@ -49,7 +49,7 @@ class Stepper:
         self.planner = Planner(members, default_ratio)
         self._members, self._notice_load = members, notice_load
         self._indices = {id(member.stepped()): index for index, member in enumerate(members)}
-        self._turns, self._inspection = Turns(members), Inspection(members)
+        self.turns, self._inspection = Turns(members), Inspection(members)
         self._under_way = _NOTHING
         self._index, self._parameter = 0, None  # of the call under way
         self._nested = self._in_closure = self._called = self._by_parameter = False
@@ -61,7 +61,7 @@ class Stepper:
         self._session, self._board = session, session.board
         self.step = session.board.last[0] + 1
         self._stretch_ends, self._under_way = 0, _NOTHING
-        self._turns.end()
+        self.turns.end()
         self._inspection.stop()
         self._inspection.begin(session, self.step)
         self.planner.begin(session)
@@ -143,7 +143,7 @@ class Stepper:
 
     def end_open_step(self) -> None:
         """End a step in which some optimizer has not stepped. It costs one test if there is none."""
-        if self._turns.is_open and not self._under_way:
+        if self.turns.is_open and not self._under_way:
             self._count()
 
     def abandon(self, error: BaseException | None = None) -> None:
@@ -183,9 +183,9 @@ class Stepper:
         # Some optimizers are stepped as `step(parameter)` for each parameter, and then as `step()`.
         parameter: Any = args[1] if len(args) > 1 and isinstance(args[1], torch.nn.Parameter) else None
         self._by_parameter = self._by_parameter or parameter is not None
-        if self._turns.starts_next_step(index, parameter):
+        if self.turns.starts_next_step(index, parameter):
             self._count()
-        if not self._turns.is_open:
+        if not self.turns.is_open:
             self._open_step()
         elif regrouped:
             self.planner.revise(self.step)
@@ -213,7 +213,7 @@ class Stepper:
             return
         self._finish_call(self._index)
         self._under_way, self._nested = _NOTHING, False
-        if self._turns.take(self._index, self._parameter):
+        if self.turns.take(self._index, self._parameter):
             self._count()
 
     def _finish_call(self, index: int) -> None:
@@ -226,7 +226,7 @@ class Stepper:
         """The step is over: put it on the board, and on record if its plan was new."""
         board, step, planner = self._board, self.step, self.planner
         previous = board.last[2]
-        self._turns.end()
+        self.turns.end()
         board.last = update = (step, *planner.gathered(step))
         if step >= self._stretch_ends:
             self._stretch_ends = board.samples.end_stretch(update)

@@ -16,14 +16,11 @@ class Turns:
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.taken: dict[int, None] = {}  # by index, in order
+        self.is_open = False  # a plain attribute, since `run_actions()` reads it at every step
         self._members = members
         self._usual: dict[int, int] | None = None  # each one's place in the last step that all took part in
         self._parameters: set[tuple[int, int]] = set()
         self._gradients: list[weakref.ref[Any] | None] = []
-
-    @property
-    def is_open(self) -> bool:
-        return bool(self.taken or self._parameters)
 
     def starts_next_step(self, index: int, parameter: object) -> bool:
         """Whether this call cannot belong to the open step. `parameter` is the one that it alone updates."""
@@ -40,6 +37,7 @@ class Turns:
 
     def take(self, index: int, parameter: object) -> bool:
         """Note a call that has returned. True if it completes the step."""
+        self.is_open = True
         if parameter is not None:
             self._parameters.add((index, id(parameter)))
             return False
@@ -52,7 +50,7 @@ class Turns:
         return complete
 
     def end(self) -> None:
-        self.taken, self._parameters = {}, set()
+        self.taken, self._parameters, self.is_open = {}, set(), False
 
 
 def _gradient(member: Member) -> Any:

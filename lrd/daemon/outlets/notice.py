@@ -41,6 +41,7 @@ _WORDINGS = {
     "lost": _Wording(
         "is lost", "failure", "Read the job's own output. If it has died, resume it from its last checkpoint."
     ),
+    "failed": _Wording("had an action fail", "failure", command="history"),
     "finished": _Wording("has finished", "success", command="history"),
     "recovered": _Wording("has recovered", "success"),
     "spike": _Wording("had a spike", "warning"),

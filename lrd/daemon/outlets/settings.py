@@ -20,7 +20,17 @@ from lrd.protocol import EventName
 
 URLS_VARIABLE = "LRD_NOTIFY"
 RESCUE = "rescue"  # not an event's name: it stands for the start and the end of an override by a rescue
-DEFAULT_EVENTS = ("diverged", "non_finite", "stalled", "lost", "finished", "skipped", "rewound", RESCUE)
+DEFAULT_EVENTS = (
+    "diverged",
+    "non_finite",
+    "stalled",
+    "lost",
+    "failed",
+    "finished",
+    "skipped",
+    "rewound",
+    RESCUE,
+)
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _DEFAULT_COOL_OFF = "10min"

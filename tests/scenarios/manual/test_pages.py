@@ -61,7 +61,9 @@ def test_the_signal_file_example_parses():
 
 def test_the_protocol_page_names_every_key_of_the_answers():
     page = (ROOT / "docs" / "protocol.md").read_text()
-    for kind in "Reply Status GroupStatus LinkStatus OverrideStatus ActionStatus RunSummary Event Pong".split():  # noqa: SIM905
+    for (
+        kind
+    ) in "Reply Status GroupStatus LinkStatus OverrideStatus ActionStatus RunSummary Event Pong".split():  # noqa: SIM905
         assert [key for key in getattr(protocol, kind).__struct_fields__ if f"`{key}`" not in page] == []
 
 

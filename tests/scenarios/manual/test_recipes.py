@@ -4,12 +4,15 @@ import json
 import math
 import os
 import re
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from lrd_client import attach
+from scenarios.actions.loop import Loop
 from support.daemon import BIN
 from support.paths import ROOT
 from support.trainer import Trainer, untouched
@@ -131,3 +134,43 @@ def test_fine_tune_from_a_steered_run(daemon):
     scope = {"attach": attach, "optimizer": tuned.optimizer, "checkpoint": run.optimizer.state_dict()}
     exec(*RECIPES["Fine-tune from a steered run"], scope)
     assert (tuned.update(), scope["hook"].step_count) == (1e-5, 1)
+
+
+def test_out_of_budget(shell):
+    run = Loop(run="resnet")
+    run.update(5)
+    with ThreadPoolExecutor(1) as pool:
+        output = pool.submit(shell, *RECIPES["Out of budget"])
+        until(lambda: run.hook.should_stop, timeout=60, between=run.update)
+        run.hook.close()
+        assert "then it saves and stops" in output.result()
+    assert run.calls == [("save", len(run.rates))]
+    assert run.rates[-2001] == 0.1 > run.rates[-2000] > run.rates[-2] > run.rates[-1] == 0
+
+
+def test_a_checkpoint_before_a_risky_change(shell):
+    run = Loop(run="resnet")
+    run.update(5)
+    start = steer(run, shell, *RECIPES["A checkpoint before a risky change"])
+    ((_, saved),) = run.calls
+    assert saved <= start
+    assert set(run.rates[:start]) == {0.1}
+    assert run.rates[start] > 0.1
+
+
+def test_preemption_under_slurm(daemon, shell, tmp_path):
+    script, batch = RECIPES["Preemption under SLURM"]
+    (tmp_path / "train.py").write_text(script)
+    slurm = """SLURM_JOB_ID=7; scontrol() { echo "$@"; }
+        srun() { sh -c 'echo $$ >pid; exec "$@"' - "$@"; }\n"""
+    step = 0
+    for number, printed in (signal.SIGUSR1, "requeue 7\n"), (signal.SIGTERM, ""):
+        with ThreadPoolExecutor(1) as pool:
+            output = pool.submit(shell, slurm + batch)
+            until(lambda: any(run.step > step for run in daemon.control.runs()), timeout=120)  # noqa: B023
+            os.kill(int((tmp_path / "pid").read_text()), number)
+            assert output.result() == printed
+        *_, begun, stopped, finished = daemon.control.history("resnet")
+        assert (begun.step, stopped.event, stopped.result) == (step, "done", "last.pt")
+        step = stopped.step
+        assert (finished.event, finished.step) == ("finished", step)
