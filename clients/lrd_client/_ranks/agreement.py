@@ -6,9 +6,13 @@ first key that nobody has written. The first writer wins, so all ranks read the 
 
 Ranks may hold different rates, as pipeline stages do. Each "no change" names its writer's rate, so that shows
 at no extra cost. In a survey, each rank then posts a card that rank 0 collects. The start is survey 0.
+
+The store serves one call at a time, so thousands of ranks that ask at once would each wait tens of
+milliseconds. In such a crowd, a thread asks one window ahead, and the answer is there when it is needed.
 """
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from lrd_client._ranks.group import RankGroup, prefixed
@@ -18,12 +22,23 @@ UNEVEN = "uneven"  # a topic: some rank has seen that another's rate differs fro
 _NO_CHANGE = b"-"
 _WINDOW_SECONDS = 0.05
 _MAX_WINDOW = 16
+_CROWD = 32  # ranks
+_CALL_SECONDS = 16e-6  # what one call costs the store's server
 _KEYS_PER_BLOCK = 16  # the last rank to pass a block deletes it
 _ROLL_CALL_SECONDS = 0.25
 _FIRST_ROLL_CALL_SECONDS = 1.5
 _FIRST_PROPOSAL_SECONDS = 4.0  # covers rank 0's wait for the daemon and for the roll call
 _LATE_SECONDS = 30.0  # one rank may read its checkpoint much more slowly than another
 _PATIENT = "patient"  # a key that says that rank 0 waits for a late rank
+
+
+def nap_seconds(size: int) -> float:
+    """How long a rank waits between two polls, so that all polls take a third of the server's time."""
+    return max(0.002, 3 * size * _CALL_SECONDS)
+
+
+def window_seconds(size: int) -> float:
+    return max(_WINDOW_SECONDS, 8 * size * _CALL_SECONDS)
 
 
 class Agreement:
@@ -47,6 +62,9 @@ class Agreement:
         self._proposed: tuple[int, bytes] | None = None
         self._synced = self._called = time.monotonic()
         self._step_seconds: float | None = None
+        self._reader = ThreadPoolExecutor(1, "lrd-ranks") if ranks.size >= _CROWD else None
+        self._ahead: Future[bytes | None] | None = None  # the reader's answer for the next window
+        self._notes: dict[str, bytes | None] = {}  # on rank 0 of a crowd: as the reader last found them
 
     @property
     def disbanded(self) -> bool:
@@ -70,17 +88,17 @@ class Agreement:
         """A bounded wait: rank 0 for the others, and the others for its first proposal."""
         began = time.monotonic()
         while not self._has_begun() and time.monotonic() < began + _FIRST_PROPOSAL_SECONDS:
-            time.sleep(0.002)
+            time.sleep(nap_seconds(self._ranks.size))
         deadline = began + _FIRST_PROPOSAL_SECONDS + _LATE_SECONDS
         while self._ranks.rank != 0 and time.monotonic() < deadline:
             awaited = self._requeued or (self._store is not None and self._store.check([_PATIENT]))
             if self._has_begun() or not awaited:
                 break
-            time.sleep(0.05)
+            time.sleep(max(0.05, 3 * nap_seconds(self._ranks.size)))
         while (
             self.missing and self._look_for_missing() and time.monotonic() < began + _FIRST_ROLL_CALL_SECONDS
         ):
-            time.sleep(0.005)
+            time.sleep(max(0.005, nap_seconds(self._ranks.size) / 8))
 
     def await_late_ranks(self) -> None:
         """On rank 0, where the first update would otherwise miss what the daemon has stored for it."""
@@ -88,7 +106,7 @@ class Agreement:
             self._store.set(_PATIENT, "1")
             deadline = time.monotonic() + _LATE_SECONDS
             while self._look_for_missing() and time.monotonic() < deadline:
-                time.sleep(0.05)
+                time.sleep(max(0.05, 3 * nap_seconds(self._ranks.size)))
 
     def call_roll(self) -> bool:
         """On rank 0, now and then: look for the ranks that are missing. True if some have come."""
@@ -112,12 +130,12 @@ class Agreement:
         self._next, self._synced = key + 1, clock
         if not seated:
             return None
-        data = self._read(key, rate)
-        while not self.missing and self._passed < self._next // _KEYS_PER_BLOCK:
-            self._sign_off()
-        if data.startswith(_NO_CHANGE):
-            if data not in (_NO_CHANGE, _NO_CHANGE + rate):
-                self.tell(UNEVEN, b"1")
+        data = self._ahead.result() if self._ahead else self._pass(key, rate)
+        if self._proposed is not None and self._proposed[0] == key:
+            self._proposed = None
+        if self._reader is not None and not self.missing:
+            self._ahead = self._reader.submit(self._pass, key + 1, rate)
+        if data is None:
             return None
         window, _, content = data.partition(b" ")
         self.window = int(window)
@@ -130,45 +148,53 @@ class Agreement:
             self._store.set(topic, note)
 
     def note(self, topic: str) -> bytes | None:
-        return bytes(self._store.get(topic)) if self._store.check([topic]) else None
+        return self._notes.setdefault(topic, None) if self._ahead else self._fetch(topic)
 
     def post_card(self, survey: int, card: bytes) -> None:
+        """All cards go under one key, so that rank 0 needs one call, however many ranks there are."""
         if self._ranks.rank != 0:
-            self._store.set(f"card/{survey}/{self._ranks.rank}", card)
+            self._store.append(f"cards/{survey}", b"%d %s\n" % (self._ranks.rank, card))
 
     def collect_cards(self, survey: int) -> list[bytes] | None:
         """On rank 0: the other ranks' cards, once all are there."""
-        keys = [f"card/{survey}/{rank}" for rank in range(1, self._ranks.size)]
-        return self._take(keys) if self._store.check(keys) else None
+        cards = self._cards(survey)
+        return list(cards.values()) if len(cards) == self._ranks.size - 1 else None
 
     def leave(self) -> None:
         """Sign off the last block, before a new series begins."""
         if self._store is not None and not self.missing and not self.disbanded:
+            if self._ahead is not None:
+                self._ahead.result()
             self._sign_off(spare=_KEYS_PER_BLOCK)
 
     def _fitting_window(self) -> int:
         if self._step_seconds is None or self.missing:
             return self.window
-        fitting = max(1, min(_MAX_WINDOW, int(_WINDOW_SECONDS / max(self._step_seconds, 1e-6))))
-        changed = not self.window / 2 < fitting < self.window * 2 or fitting == _MAX_WINDOW
+        seconds = window_seconds(self._ranks.size)
+        most = int(_MAX_WINDOW * seconds / _WINDOW_SECONDS)
+        fitting = max(1, min(most, int(seconds / max(self._step_seconds, 1e-6))))
+        changed = not self.window / 2 < fitting < self.window * 2 or fitting == most
         return fitting if changed else self.window
 
     def _look_for_missing(self) -> bool:
         """True if some still are."""
-        keys = {rank: f"card/0/{rank}" for rank in self.missing}
-        everybody = self._store.check(list(keys.values()))
-        self.missing = (
-            () if everybody else tuple(rank for rank in keys if not self._store.check([keys[rank]]))
+        cards = self._cards(0)
+        self.missing, self.cards = (
+            tuple(rank for rank in self.missing if rank not in cards),
+            list(cards.values()),
         )
-        self.cards += self._take([keys[rank] for rank in keys.keys() - set(self.missing)])
         self._called = time.monotonic()
         return bool(self.missing)
 
-    def _take(self, keys: list[str]) -> list[bytes]:
-        values = list(map(bytes, self._store.multi_get(keys))) if keys else []
-        for key in keys:
+    def _cards(self, survey: int) -> dict[int, bytes]:
+        lines = (self._fetch(key := f"cards/{survey}") or b"").splitlines()
+        cards = {int(rank): card for rank, _, card in (line.partition(b" ") for line in lines)}
+        if len(cards) == self._ranks.size - 1:
             self._store.delete_key(key)
-        return values
+        return cards
+
+    def _fetch(self, key: str) -> bytes | None:
+        return bytes(self._store.get(key)) if self._store.check([key]) else None
 
     def _has_begun(self) -> bool:
         return self._sit_down() and (self._ranks.rank == 0 or self._store.check(["0"]))
@@ -182,10 +208,22 @@ class Agreement:
             self.post_card(0, self._card)
         return self._store is not None
 
-    def _read(self, key: int, rate: bytes) -> bytes:
-        if self._proposed is not None and self._proposed[0] == key:
-            data, self._proposed = self._proposed[1], None
+    def _pass(self, key: int, rate: bytes) -> bytes | None:
+        """All that a window needs of the store, also for the reader. Returns its proposal, if it has one."""
+        data = self._read(key, rate)
+        while not self.missing and self._passed < (key + 1) // _KEYS_PER_BLOCK:
+            self._sign_off()
+        for topic in list(self._notes):
+            self._notes[topic] = self._notes[topic] or self._fetch(topic)
+        if not data.startswith(_NO_CHANGE):
             return data
+        if data not in (_NO_CHANGE, _NO_CHANGE + rate):
+            self.tell(UNEVEN, b"1")
+        return None
+
+    def _read(self, key: int, rate: bytes) -> bytes:
+        if (proposed := self._proposed) is not None and proposed[0] == key:
+            return proposed[1]
         if self.missing:  # nobody would delete the key, and only rank 0 itself proposes
             return _NO_CHANGE
         return bytes(self._store.compare_set(str(key), "", _NO_CHANGE + rate))

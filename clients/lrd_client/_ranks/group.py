@@ -63,11 +63,8 @@ class RankGroup:
         After a restart the old token may still be in the store. This rank's seat counter under it is already
         1, so there is no seat until rank 0 has drawn a new token.
         """
-        if (
-            self.rank != 0
-            and self._lobby.check(["token"])
-            and (token := self._lobby.get("token")) != self._token
-        ):
+        drawn = self.rank != 0 and (self._token is not None or self._lobby.check(["token"]))
+        if drawn and (token := self._lobby.get("token")) != self._token:
             store, self._token = prefixed(token.decode(), self._lobby), token
             self.store = store if store.add(f"seat/{self.rank}", 1) == 1 else None
         return self.store is not None
@@ -81,6 +78,7 @@ class RankGroup:
         if self.rank == 0:
             self._lobby.set("token", token := os.urandom(8).hex())
             self.store = prefixed(token, self._lobby)
+        self.take_seat()  # now if it can be, which spares the first update two calls
 
 
 def _joined(process_group: Any) -> tuple[Any, Any] | None:

@@ -39,7 +39,9 @@ def seated(rank_group, size, steps=None):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_every_rank_reads_each_proposal_in_the_same_window(rank_group, store, seed):
+@pytest.mark.parametrize("crowd", [4, 32], ids=["reading ahead", "reading in step"])
+def test_every_rank_reads_each_proposal_in_the_same_window(rank_group, store, monkeypatch, seed, crowd):
+    monkeypatch.setattr("lrd_client._ranks.agreement._CROWD", crowd)
     ranks, draw = seated(rank_group, 4), random.Random(seed)
     heard, proposed = [[] for _ in ranks], []
     while turns := [rank for rank in range(4) if len(heard[rank]) < 400]:

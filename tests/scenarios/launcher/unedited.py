@@ -46,7 +46,9 @@ def plain(saved, steps):
     if saved.exists():
         dcp.load(loaded := state(), checkpoint_id=saved)
         for optimizer, key in zip(optimizers, ("first", "second"), strict=True):
-            set_state_dict(model, optimizer, model_state_dict=loaded["weights"], optim_state_dict=loaded[key])
+            set_state_dict(
+                model, optimizer, model_state_dict={**loaded["weights"]}, optim_state_dict=loaded[key]
+            )
     for _ in range(steps - SAVED_AT, steps):
         model.zero_grad()
         model(torch.ones(1))["loss"].backward()
