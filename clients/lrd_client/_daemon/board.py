@@ -6,8 +6,10 @@ thread reads whichever is there. So neither needs a lock.
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lrd._records.checkpoint import Hearsay
 from lrd._steering.aims import Layout
@@ -88,3 +90,7 @@ class Board:
         self.standing, self.last, self.samples = standing, last, Samples()
         self.vitals = Vitals()
         self.pace = Pace()  # the one thing here that the background thread writes
+
+    def publish(self, **changes: Any) -> None:
+        """Put a new `standing` on the board, with some fields changed."""
+        self.standing = replace(self.standing, **changes)

@@ -8,13 +8,13 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from lrd._errors import Refused
-from lrd._records.checkpoint import VERSION, Hearsay, SavedState, finite
-from lrd._steering import agenda, endings
+from lrd._records.checkpoint import VERSION, SavedState, finite
+from lrd._steering import agenda
 from lrd._steering.aims import Layout
 from lrd._steering.held import HeldOverrides
 from lrd._steering.plan import Baseline, Plan
 from lrd.chain._door import Progress
-from lrd.protocol import Agenda, Call, Change, Override, Snapshot
+from lrd.protocol import Agenda, Call, Override, Snapshot
 from lrd_client._actions.runner import Actions
 from lrd_client._daemon.board import Board, Committed, Origin, Standing, Stopwatch
 from lrd_client._daemon.connection import DaemonConnection
@@ -27,13 +27,15 @@ from lrd_client._ranks.meeting import Circle
 from lrd_client._run import announce
 from lrd_client._run.calls import Calls
 from lrd_client._run.deciders import Alone, Card, Decider, Decision, Yardstick
+from lrd_client._run.ledger import Ledger
+from lrd_client._run.obstacle import Obstacle
 from lrd_client._run.opening import Opening
 from lrd_client._run.options import Options
+from lrd_client._run.portion import card_of, with_portion
 from lrd_client._run.replay import Replay
 from lrd_client._run.together import Together
 
 _FIRST_ANSWER_SECONDS = 2.0
-_MAX_UNSENT = 1000
 
 
 class Session:
@@ -58,7 +60,6 @@ class Session:
         self.calls = Calls(None if options.replay else state.calls)
         self.started = False
         self.is_stale = False  # overrides have ended since the last plan was made
-        self.obstacle: Refused | None = None  # why changes cannot reach the weights, on any rank
         self.connection: DaemonConnection | None = None
         self._options, self._ranks, self._actions, self._first = options, ranks, actions, state
         self._alert = actions.alert  # makes the next update call `poll`; the background thread calls it too
@@ -68,9 +69,7 @@ class Session:
         self._progress = Progress(state.elapsed, state.cut)
         baseline = options.baseline(state.base, list(state.ratios), self._progress)
         self._overrides = HeldOverrides(baseline, state.step, state.overrides, state.head)
-        self._lines, self._hearsay, self._opening = state.lines, state.hearsay, opening
-        self._found: Refused | None = None  # an obstacle on this rank
-        self._unsharable: Refused | None = None
+        self._opening = opening
         self._yardstick: Yardstick | None = None
         self._own_base = state.base
         self._replay = Replay(options.replay)
@@ -98,6 +97,9 @@ class Session:
         self.board.vitals.load(state.health, state.step)
         self.board.pace.seconds = earlier.board.pace.seconds if earlier else 0.0  # a load changes no hardware
         self.recorder = Recorder(self.board, self.warn)
+        self.publish = self.board.publish
+        self._ledger = Ledger(self.board, state, lambda: self.connection.saved if self.connection else None)
+        self._obstacle = Obstacle(self.board)
 
     @property
     def standing(self) -> Standing:
@@ -106,6 +108,10 @@ class Session:
     @property
     def baseline(self) -> Baseline:
         return self._overrides.baseline
+
+    @property
+    def obstacle(self) -> Refused | None:
+        return self._obstacle.refusal
 
     @property
     def has_overrides(self) -> bool:
@@ -151,10 +157,6 @@ class Session:
     def hurry(self) -> None:
         self._decider.hurry(self.board.last[0] + 1)
         self._alert()
-
-    def publish(self, **changes: Any) -> None:
-        """Change some fields of what the background thread sees."""
-        self.board.standing = replace(self.board.standing, **changes)
 
     def raise_peak(self, rate: float) -> None:
         self.publish(peak=max(rate, self.standing.peak))
@@ -217,12 +219,11 @@ class Session:
 
     def find_obstacle(self, found: Refused | None, step: int) -> None:
         """After the update at `step`: why it cannot have used lrd's rates, if there is evidence of that."""
-        if (found and found.args) == (self._found and self._found.args):
+        if not self._obstacle.find(found):
             return
-        self._found = found
         self._alert()
         if found is not None:
-            self._face(found)
+            self._obstacle.face(None, self.shown_name if self.leads else None)
             self.board.last = (step, (beneath := self.board.last[1]), beneath)
             self._overrides.refuse(self._overrides.held, self.obstacle or found, step)
             self.is_stale = True
@@ -278,7 +279,7 @@ class Session:
             overrides=standing.committed.held,
             lines=standing.committed.lines,
             head=standing.committed.head,
-            unsent=self._unsent(),
+            unsent=self._ledger.unsent(),
             agenda=agenda.for_checkpoint(self._agenda()),
             health=self.board.vitals.state(),
             optimizers=self._first.optimizers,
@@ -304,22 +305,16 @@ class Session:
         self._overrides.baseline = dataclasses.replace(self.baseline, **changes)
 
     def _record(self, step: int, previous: list[float], rates: list[float], *, clamped: bool) -> None:
-        overrides, portion = self._overrides, self.baseline.portion
-        plan, before = overrides.plan, overrides.committed
+        overrides, before, to_send = (
+            self._overrides,
+            self._overrides.committed,
+            self.leads and not self._options.replay,
+        )
         self.calls.used()
         self._tell_start(step, rates)
-        if (change := overrides.commit(step, self.standing.token)) is None:
-            self.publish(plan=plan)
+        change = self._ledger.commit(overrides, step, previous, rates, clamped=clamped, to_send=to_send)
+        if change is None:
             return
-        lrs, previous_lrs = (with_fastest_elsewhere(values, portion) for values in (rates, previous))
-        change = replace(change, lrs=lrs, previous_lrs=previous_lrs, clamped=clamped, time=time.time())
-        unsent = (*self._unsent(), change)[-_MAX_UNSENT:] if self.leads and not self._options.replay else ()
-        held = tuple(overrides.committed.values())
-        if ended := [drop.id for drop in change.drop if drop.cause == "withdrawn"]:
-            inherited = {override.id for override in self._first.overrides}
-            self._hear(replace(self._hearsay, ended={key: int(key in inherited) for key in ended}))
-        committed = Committed(held, self._lines, change.id, unsent, self._hearsay, change.revision)
-        self.publish(plan=plan, committed=committed)
         if self.connection is not None:
             self.connection.wake()
         if self.leads:
@@ -336,9 +331,6 @@ class Session:
         for surprise in opening.tell(self.shown_name, step, rate, held, self._options, aloud=self.leads):
             self.warn(surprise)
 
-    def _hear(self, news: Hearsay) -> None:
-        self._hearsay = replace(news, ended=endings.joined(self._hearsay.ended, news.ended))
-
     def _meet_ranks(self) -> Together | None:
         together = None
         try:
@@ -348,7 +340,7 @@ class Session:
                 )
                 self.publish(ranks=self._ranks.size, missing_ranks=together.missing_ranks)
         except Refused as refusal:  # torch.distributed was set up after `attach`, which could not refuse it
-            self._unsharable = refusal
+            self._obstacle.lasting = refusal
         if self.leads:
             self._amend_baseline(layout=None)
         else:
@@ -356,27 +348,7 @@ class Session:
         return together
 
     def _measure(self) -> tuple[Card, list[float]]:
-        beneath, baseline = list(finite(self.board.last[1])), self.baseline
-        # A chain has one shape on every rank, so there only the base rates differ.
-        rate = 0.0 if baseline.chained else max(beneath)
-        ratios = baseline.present_ratios(beneath) if len(beneath) == len(baseline.ratios) else baseline.ratios
-        return Card(rate, self._own_base, self.standing.peak), ratios
-
-    def _take_portion(self, portion: float, fastest: Card) -> None:
-        """Another rank holds a faster group, so this rank runs at `portion` of the run's rate."""
-        baseline = self.baseline
-        self._amend_baseline(portion=portion)
-        if baseline.chained and self._first.lineage is None:
-            ratios = [ratio / max(baseline.ratios) * portion for ratio in baseline.ratios]
-            self.rebase(self._first.chain_lr or fastest.base, ratios)
-
-    def _face(self, obstacle: Refused | None) -> None:
-        cause = obstacle and f"changes cannot reach the weights: {obstacle.cause}"
-        if cause != (self.obstacle and self.obstacle.cause):
-            self.obstacle = Refused(cause, obstacle.remedy) if obstacle and cause else None
-            self.publish(obstacle=self.obstacle and (self.obstacle.cause, self.obstacle.remedy))
-            if self.obstacle is not None and self.leads:
-                log.warning("%s: %s", self.shown_name, self.obstacle)
+        return card_of(self.board, self.baseline, self._own_base)
 
     def _take_over(self) -> bool:
         """End the earlier session. False if its daemon was silent, which must not hold up every load."""
@@ -412,7 +384,7 @@ class Session:
             snapshot=self._snapshot,
             calls=self.calls.waiting,
             asked=self._actions.asked,
-            obstacle=(found.cause, found.remedy) if (found := self._found or self._unsharable) else None,
+            obstacle=self._obstacle.own,
         )
 
     def _obey(self, decision: Decision, step: int) -> bool:
@@ -424,19 +396,18 @@ class Session:
         self._progress.elapsed = decision.elapsed
         if not self._replay.covers(step):
             self._progress.cut = min(self._progress.cut, decision.cut)
-        earlier = self.obstacle, self.baseline
-        self._face(Refused(*decision.obstacle) if decision.obstacle else self._found)
+        changed = self._obstacle.face(decision.obstacle, self.shown_name if self.leads else None)
         if decision.yardstick is not None:
             self._yardstick = decision.yardstick
             self.raise_peak(decision.yardstick.peak)
-        if decision.fastest is not None and self._decider.portion != self.baseline.portion:
-            self._take_portion(self._decider.portion, decision.fastest)
+        if decision.fastest is not None and (portion := self._decider.portion) != self.baseline.portion:
+            baseline = with_portion(self.baseline, portion, decision.fastest, self._first, self._options)
+            self._overrides.baseline, changed = baseline, True
         self._actions.hear(snapshot, decision.asked, step)
         if snapshot is None:
-            return earlier[0] is not self.obstacle or earlier[1] is not self.baseline
-        self.shown_name, self._lines = snapshot.name, snapshot.lines
-        self.board.vitals.name = snapshot.name
-        self._hear(Hearsay(snapshot.ended, snapshot.retired, snapshot.family or self._hearsay.family))
+            return changed
+        self.shown_name = self.board.vitals.name = snapshot.name
+        self._ledger.hear(snapshot)
         self._opening.pass_on(snapshot.warnings if self.leads else ())
         self._overrides.adopt(snapshot.overrides, snapshot.revision, step, snapshot.ended)
         return True
@@ -444,7 +415,8 @@ class Session:
     def _obey_calls(self, calls: tuple[Call, ...], step: int) -> None:
         for call in calls:
             # A checkpoint may bring back a waiting call whose override an operator has ended since.
-            self._overrides.obey(replace(call, adds=None) if call.id in self._hearsay.ended else call, step)
+            ended = call.id in self._ledger.hearsay.ended
+            self._overrides.obey(replace(call, adds=None) if ended else call, step)
         self._actions.hear(None, tuple(call.then for call in calls if call.then), step)
         self.calls.obeyed(calls)
 
@@ -454,6 +426,3 @@ class Session:
             if self.started
             else self._actions.merged(self._first.agenda, self._goes_on)
         )
-
-    def _unsent(self) -> tuple[Change, ...]:
-        return self.standing.committed.after(self.connection.saved if self.connection else None)

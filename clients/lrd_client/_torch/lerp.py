@@ -20,10 +20,12 @@ def move_towards(averages: list[Tensor], weights: list[Tensor], share: float) ->
         torch._foreach_lerp_(averages, weights, share)
         return
     room = _PIECE_FOR_EACH_CPU_THREAD * torch.get_num_threads() if first.is_cpu else _PIECE_ON_A_DEVICE
-    pieces = []
+    pieces: list[tuple[Tensor, Tensor]] = []
     for average, weight in zip(averages, weights, strict=True):
         if type(average) is Tensor and average.is_contiguous() and weight.is_contiguous():
-            pieces += zip(average.view(-1).split(room), weight.view(-1).split(room), strict=True)
+            pieces += zip(
+                torch.split(average.view(-1), room), torch.split(weight.view(-1), room), strict=True
+            )
         else:
             average.lerp_(weight.to(average.dtype), share)
     buffer = torch.empty(room, dtype=first.dtype, device=first.device)
@@ -31,7 +33,7 @@ def move_towards(averages: list[Tensor], weights: list[Tensor], share: float) ->
         if len(sources) == 1:
             targets[0].lerp_((buffer if size == room else buffer[:size]).copy_(sources[0]), share)
         else:
-            widened = list(buffer[:size].split([len(source) for source in sources]))
+            widened = list(torch.split(buffer[:size], [len(source) for source in sources]))
             torch._foreach_copy_(widened, sources)
             torch._foreach_lerp_(targets, widened, share)
 

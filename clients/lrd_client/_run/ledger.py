@@ -1,0 +1,62 @@
+"""Putting on record what each update changed, and keeping it until a journal has it."""
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from lrd._records.checkpoint import Hearsay, SavedState
+from lrd._steering import endings
+from lrd._steering.held import HeldOverrides
+from lrd.protocol import Change, Snapshot
+from lrd_client._daemon.board import Board, Committed
+from lrd_client._daemon.reporter import with_fastest_elsewhere
+
+_MAX_UNSENT = 1000
+
+
+class Ledger:
+    """Turns the stack's changes into the board's `committed`. Only the training thread uses it."""
+
+    def __init__(self, board: Board, first: SavedState, saved: Callable[[], str | None]) -> None:
+        """`saved` gives the last change that a journal is known to hold."""
+        self.hearsay = first.hearsay
+        self._board, self._saved = board, saved
+        self._lines = first.lines
+        self._inherited = {override.id for override in first.overrides}
+
+    def unsent(self) -> tuple[Change, ...]:
+        return self._board.standing.committed.after(self._saved())
+
+    def hear(self, snapshot: Snapshot) -> None:
+        """What a snapshot says besides its overrides. It is committed with the update that takes it."""
+        self._lines = snapshot.lines
+        self._join(Hearsay(snapshot.ended, snapshot.retired, snapshot.family or self.hearsay.family))
+
+    def commit(
+        self,
+        overrides: HeldOverrides,
+        step: int,
+        previous: list[float],
+        rates: list[float],
+        *,
+        clamped: bool,
+        to_send: bool,
+    ) -> Change | None:
+        """The change at `step`, if there was one. Only rank 0 has a daemon `to_send` it to."""
+        if (change := overrides.commit(step, self._board.standing.token)) is None:
+            self._board.publish(plan=overrides.plan)
+            return None
+        portion = overrides.baseline.portion
+        lrs, previous_lrs = (with_fastest_elsewhere(values, portion) for values in (rates, previous))
+        change = replace(change, lrs=lrs, previous_lrs=previous_lrs, clamped=clamped, time=time.time())
+        if ended := [drop.id for drop in change.drop if drop.cause == "withdrawn"]:
+            self._join(replace(self.hearsay, ended={key: int(key in self._inherited) for key in ended}))
+        unsent = (*self.unsent(), change)[-_MAX_UNSENT:] if to_send else ()
+        held = tuple(overrides.committed.values())
+        committed = Committed(held, self._lines, change.id, unsent, self.hearsay, change.revision)
+        self._board.publish(plan=overrides.plan, committed=committed)
+        return change
+
+    def _join(self, news: Hearsay) -> None:
+        self.hearsay = replace(news, ended=endings.joined(self.hearsay.ended, news.ended))

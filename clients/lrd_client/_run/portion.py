@@ -1,0 +1,29 @@
+"""One rank's place among ranks that hold different rates, as pipeline stages do."""
+
+import dataclasses
+
+from lrd._records.checkpoint import SavedState, finite
+from lrd._steering.plan import Baseline
+from lrd_client._daemon.board import Board
+from lrd_client._run.deciders import Card
+from lrd_client._run.options import Options
+
+
+def card_of(board: Board, baseline: Baseline, own_base: float) -> tuple[Card, list[float]]:
+    """How fast this rank is now, and its groups' ratios."""
+    beneath = list(finite(board.last[1]))
+    # A chain has one shape on every rank, so there only the base rates differ.
+    rate = 0.0 if baseline.chained else max(beneath)
+    ratios = baseline.present_ratios(beneath) if len(beneath) == len(baseline.ratios) else baseline.ratios
+    return Card(rate, own_base, board.standing.peak), ratios
+
+
+def with_portion(
+    baseline: Baseline, portion: float, fastest: Card, first: SavedState, options: Options
+) -> Baseline:
+    """For a rank that runs at `portion` of the `fastest` rank's rate. A resumed chain is scaled already."""
+    if not baseline.chained or first.lineage is not None:
+        return dataclasses.replace(baseline, portion=portion)
+    ratios = [ratio / max(baseline.ratios) * portion for ratio in baseline.ratios]
+    schedule = options.baseline(first.chain_lr or fastest.base, ratios, baseline.schedule.progress).schedule
+    return dataclasses.replace(baseline, portion=portion, schedule=schedule, ratios=ratios)
