@@ -1,29 +1,19 @@
 """Actions, as daemon and trainer both hold them. Journals and checkpoints store these too."""
 
-import re
 from typing import Literal
 
 from msgspec import Struct
 
-from lrd._errors import Refused
-from lrd._text import quoted
-from lrd.protocol.terms import Via
+from lrd.protocol.terms import Via, checked_name
 
 MAX_ACTIONS = 64  # that a script may declare, and that may lie ahead of a run
 BUILT_IN_ACTIONS = ("stop", "pause", "unpause")  # no function of the script may have these names
 
 ActionState = Literal["running", "done", "failed", "refused", "cancelled"]
 
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9._-]{0,63}")
-
 
 def action_name(name: object) -> str:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise Refused(
-            f"{quoted(name)} cannot name an action",
-            "Use 1 to 64 letters, digits, dots, dashes or underscores, starting with a letter.",
-        )
-    return name
+    return checked_name(name, "an action")
 
 
 class Action(Struct, frozen=True, omit_defaults=True):

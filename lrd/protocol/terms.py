@@ -49,13 +49,17 @@ EventName = Literal[
     HealthEvent,
 ]
 
-_RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 
 def run_name(name: object) -> str:
-    if not isinstance(name, str) or not _RUN_NAME.fullmatch(name):
+    return checked_name(name, "a run")
+
+
+def checked_name(name: object, what: str) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise Refused(
-            f"{quoted(name)} cannot name a run",
+            f"{quoted(name)} cannot name {what}",
             "Use 1 to 64 letters, digits, dots, dashes or underscores, starting with a letter or digit.",
         )
     return name

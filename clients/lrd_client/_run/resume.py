@@ -218,6 +218,9 @@ def _moved(state: SavedState, parent: str, step: int) -> SavedState:
         )
 
     overrides = tuple(map(moved, state.overrides))
+    if (agenda := state.agenda) is not None:
+        ahead = tuple(replace(action, at=scaled(action.at)) for action in agenda.ahead)
+        state = replace(state, agenda=replace(agenda, ahead=ahead))
     lineage = derived(parent, state.step, state.head, step)
     hearsay = replace(state.hearsay, family=state.hearsay.family or parent)
     # A head that no journal knows makes the export begin here.

@@ -137,6 +137,17 @@ def test_a_signal_to_one_rank_saves_and_stops_all_with_no_daemon(tmp_path):
     assert_resumes_as_a_twin(tmp_path, 4)
 
 
+def test_a_signal_to_one_paused_rank_saves_and_stops_all(daemon, tmp_path):
+    with forked(2, lambda: Job(tmp_path, stop_on=[signal.SIGTERM]).train()):
+        pids = under_way(tmp_path, 2)
+        first = daemon.control.pause("0.2s").step
+        until(lambda: daemon.control.status().step > first)
+        step = daemon.control.pause().step
+        os.kill(pids[1], signal.SIGTERM)
+    assert calls(tmp_path, 0) == calls(tmp_path, 1) == [("save", step)]
+    assert (story(daemon)[-1].event, story(daemon)[-1].text) == ("done", "stop on SIGTERM to rank 1")
+
+
 def test_sigterm_to_torchrun_spares_the_loaders_workers_until_all_have_saved(tmp_path):
     with torchrun(2, job.__file__, tmp_path, exit_status=1) as launcher:
         pids = under_way(tmp_path, 2)
