@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 
 from lrd_client import lightning, transformers
@@ -14,6 +15,11 @@ results = {}
 
 def keep(name, run):
     results[name] = {"rates": run.meter.rates, "weight": run.net.weight.item()}
+
+
+def preempt_rank_1(hook):
+    if os.environ["RANK"] == "1":
+        signal.raise_signal(signal.SIGTERM)
 
 
 def main():
@@ -44,6 +50,14 @@ def main():
     module = lightning_rig.Module(SCRIPT)
     lightning_rig.fit(module, lightning.LrdCallback(run="lit"), max_epochs=UPDATES // 10, **options)
     keep("lit", module)
+
+    preempted, stop_on = {3: preempt_rank_1}, [signal.SIGTERM]
+    callback = transformers.LrdCallback(run="hf-stop", stop_on=stop_on)
+    (run := transformers_rig.Run(callback, script=preempted, max_steps=UPDATES - 11)).train()
+    keep("hf-stop", run)
+    module = lightning_rig.Module(preempted)
+    lightning_rig.fit(module, lightning.LrdCallback(run="lit-stop", stop_on=stop_on), max_epochs=9, **options)
+    keep("lit-stop", module)
 
     Path(f"{os.environ['RANK']}.json").write_text(json.dumps(results))
 

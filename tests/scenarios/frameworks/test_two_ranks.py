@@ -40,6 +40,10 @@ def test_every_framework_keeps_two_ranks_at_one_rate(daemon, tmp_path):
     for run in "before", "after", "hf":
         twin = results[run]
         assert results[f"{run} resumed"] == twin | {"rates": twin["rates"][-10:]}
+    for run in "hf-stop", "lit-stop":
+        (stop,) = (event for event in daemon.control.history(run) if event.action)
+        assert (stop.event, stop.step) == ("done", len(results[run]["rates"]))
+        assert Path(stop.result).exists()
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
