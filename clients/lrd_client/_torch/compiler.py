@@ -1,15 +1,14 @@
 """Keeping lrd's code out of `torch.compile`."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _StepHook = Callable[[Any, Any, Any], Any]
-# Before this torch, each call of `get_eval_frame_callback` drops a reference to its answer. Python 3.11 then
-# frees None after some thousands of updates, and aborts.
-_SAFE_TO_ASK = "2.8"
+_SKIPS_CALLEES_FROM = "2.8"  # the oldest torch that this was tried on
 
 
 def uncompiled(function: _Function) -> _Function:
@@ -18,19 +17,18 @@ def uncompiled(function: _Function) -> _Function:
 
 
 def uncompiled_hook(hook: _StepHook) -> _StepHook:
-    """`uncompiled`, but its wrapper, which costs more than a routine update, runs only under a compiler."""
-    wrapped = uncompiled(hook)
-    if torch.__version__ < _SAFE_TO_ASK:
-        return wrapped
+    """`uncompiled` without its wrapper, which would cost more than a routine update does.
+
+    The method's code is marked instead, so that the compiler leaves it, and all that it calls, alone.
+    """
     try:
-        from torch._C._dynamo.eval_frame import get_eval_frame_callback
         from torch._dynamo.decorators import skip
+        from torch._dynamo.eval_frame import set_code_exec_strategy
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
     except ImportError:
-        return wrapped
-
-    def choose(optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if get_eval_frame_callback() is None:  # the very state that the wrapper would bring about
-            return hook(optimizer, args, kwargs)
-        return wrapped(optimizer, args, kwargs)
-
-    return skip(choose)
+        return uncompiled(hook)
+    if torch.__version__ < _SKIPS_CALLEES_FROM:
+        return uncompiled(hook)
+    function = skip(cast(MethodType, hook).__func__)
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return hook
