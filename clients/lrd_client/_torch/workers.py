@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from multiprocessing import forkserver, resource_tracker
+from multiprocessing import resource_tracker
 from typing import Any
 
 from torch.utils.data import dataloader
@@ -47,17 +47,16 @@ def forgive_deaths() -> None:
 def _start_workers(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
     """A process inherits the signals that are blocked as it starts, so a worker is safe from the first."""
     signals = {number for listed in _shields for number in listed}
-    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-    if method != "fork":  # these two serve other children too, and so must not inherit the block
-        resource_tracker.ensure_running()
-    if method == "forkserver":
-        forkserver.ensure_running()
+    context = loader.multiprocessing_context
+    if (context or multiprocessing).get_start_method() != "fork":
+        resource_tracker.ensure_running()  # starting it later would lift the block
+        loader.multiprocessing_context = "spawn"  # a fork server's children inherit nothing from the trainer
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     worker._worker_loop = partial(_work, signals, os.getpid())
     try:
         _torchs_start(iterator, loader, *args, **kwargs)
     finally:
-        worker._worker_loop = _torchs_loop
+        worker._worker_loop, loader.multiprocessing_context = _torchs_loop, context
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
@@ -67,6 +66,5 @@ def _work(signals: set[int], trainer: int, *args: Any, **kwargs: Any) -> None:
             pass
         os._exit(0)  # as torch's own handler does when the trainer ends a worker
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     threading.Thread(target=await_trainers_signal, name="lrd", daemon=True).start()
     _torchs_loop(*args, **kwargs)
