@@ -29,10 +29,15 @@ _COMMON: list[_Decorator] = [
 def _action(name: str, *own: _Decorator) -> Callable[[Callable[..., Reply]], click.Command]:
     def make(send: Callable[..., Reply]) -> click.Command:
         def run(runs: tuple[str, ...], as_json: bool, no_wait: bool, **options: Any) -> None:
-            with _spinner(f"waiting for {options.get('name', name)}", shown=not (as_json or no_wait)):
-                send_to_each(
-                    runs, lambda control: send(control, wait=not no_wait, **options), as_json, no_wait=no_wait
-                )
+            def send_one(control: Control) -> Reply:
+                try:
+                    return send(control, wait=not no_wait, **options)
+                finally:
+                    stop_spinner()  # or the reply would be printed on its line
+
+            waiting = f"waiting for {options.get('name', name)}"
+            with _spinner(waiting, shown=not (as_json or no_wait)) as stop_spinner:
+                send_to_each(runs, send_one, as_json, no_wait=no_wait)
 
         for decorator in reversed([*own, *_COMMON]):
             run = decorator(run)
@@ -42,10 +47,10 @@ def _action(name: str, *own: _Decorator) -> Callable[[Callable[..., Reply]], cli
 
 
 @contextmanager
-def _spinner(words: str, *, shown: bool) -> Iterator[None]:
-    """On a terminal only. Replies that come meanwhile are printed above it."""
-    if not (shown and sys.stderr.isatty() and sys.stdout.isatty()):
-        yield
+def _spinner(words: str, *, shown: bool) -> Iterator[Callable[[], None]]:
+    """On a terminal only. It yields a way to take it away early."""
+    if not (shown and sys.stderr.isatty()):
+        yield lambda: None
         return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -53,9 +58,9 @@ def _spinner(words: str, *, shown: bool) -> Iterator[None]:
     console = Console(stderr=True, soft_wrap=True, highlight=False)
     dots = SpinnerColumn("line" if console.options.ascii_only else "dots")
     columns = dots, TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True) as progress:
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
         progress.add_task(plain(words), total=None)
-        yield
+        yield progress.stop
 
 
 @_action("save", _AT)

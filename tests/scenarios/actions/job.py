@@ -40,7 +40,7 @@ class Job:
             for part, state in zip(self.parts, torch.load(self.checkpoint, weights_only=True), strict=True):
                 part.load_state_dict(state)
 
-    def train(self, runs_actions=True):
+    def train(self, runs_actions=True, every=1):
         hook, chance = self.hook, random.Random(self.rank)
         steps = range(hook.step_count, self.steps)
         for batch in DataLoader(steps, None, num_workers=self.workers, collate_fn=self._batch):
@@ -54,7 +54,7 @@ class Job:
             self.scheduler.step()
             if hook.step_count == steps.start + 10:
                 (self.folder / f"{self.rank}.pid").write_text(f"{os.getpid()}")
-            if runs_actions:
+            if runs_actions and hook.step_count % every == 0:
                 hook.run_actions()
             if hook.should_stop:
                 break
@@ -136,4 +136,5 @@ def forked(size, work, exit_codes=None, timeout=None):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    Job(Path(sys.argv[1]), workers=2, pace=0.02, stop_on=[signal.SIGTERM]).train()
+    # The signal comes soon after step 10, so the save needs many more batches from the workers.
+    Job(Path(sys.argv[1]), workers=2, pace=0.02, stop_on=[signal.SIGTERM]).train(every=40)
