@@ -1,5 +1,6 @@
 """Finding the optimizers of a script that has no framework, and making runs of them."""
 
+import itertools
 import json
 import sys
 import weakref
@@ -12,7 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lrd._errors import Refused
 from lrd._records.checkpoint import ATTACHED
 from lrd_client._attach import attach
-from lrd_client._hook import Hook, open_hooks
+from lrd_client._hook import open_hooks
+from lrd_client._launch.run import Run, weights_of
 from lrd_client._log import log
 from lrd_client._torch import distributed_checkpoint
 from lrd_client._torch.carrier import Carrier
@@ -31,11 +33,14 @@ class Optimizers:
         self._steered = steered
         self._waiting = weakref.WeakValueDictionary[int, Any]()  # by id: built, and not yet stepped
         self._settled = weakref.WeakValueDictionary[int, Any]()
-        self._runs: dict[Hook, tuple[list[weakref.ref[Any]], int]] = {}  # its optimizers and its first step
+        self._runs: list[Run] = []  # closed ones too, while a new optimizer could take them up
+        self._run_of: dict[int, Run] = {}  # by id: a settled optimizer's last run
         self._held_off = 0
         self._joining: tuple[Any, ExitStack] | None = None
-        register_optimizer_step_pre_hook(uncompiled_hook(self._before_step))
-        register_optimizer_step_post_hook(uncompiled_hook(self._after_step))
+        self.handles = [
+            register_optimizer_step_pre_hook(uncompiled_hook(self._before_step)),
+            register_optimizer_step_post_hook(uncompiled_hook(self._after_step)),
+        ]
 
     def note(self, optimizer: Any) -> None:
         if id(optimizer) not in self._settled and id(optimizer) not in self._waiting:
@@ -53,13 +58,18 @@ class Optimizers:
 
     def take_engine(self, engine: Any) -> None:
         if not self._held_off and not self._script_attached():
-            self._attach(engine, [engine.basic_optimizer], "a DeepSpeed engine")
+            weights = weights_of(engine.basic_optimizer)
+            if earlier := next((run for run in self._runs if run.trains(weights)), None):
+                earlier.hook.close()
+            self._attach([engine.basic_optimizer], earlier.hook._name if earlier else None, engine)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if id(optimizer) not in self._settled and not is_fake_step():
+        settled = id(optimizer) in self._settled
+        run = self._run_of.get(id(optimizer)) if settled else None
+        if (not settled or (run and run.hook._closed)) and not is_fake_step():
             self._settle([optimizer])
             try:
-                self._first_step(optimizer)
+                self._first_step(optimizer, run)
             except Exception as error:  # the script did not ask for lrd, and must not fail because of it
                 log.warning("%s trains on unsteered: %r", type(optimizer).__name__, error)
 
@@ -67,19 +77,40 @@ class Optimizers:
         for optimizer in optimizers:
             self._settled[id(optimizer)] = optimizer
             self._waiting.pop(id(optimizer), None)
+            self._run_of.pop(id(optimizer), None)
 
-    def _first_step(self, optimizer: Any) -> None:
+    def _first_step(self, optimizer: Any, former: Run | None) -> None:
+        """`former` is the run that it was in, if that has closed because another optimizer came or went."""
         if self._script_attached() or self._held_off or self._is_steered_from_outside(optimizer):
-            return
-        for hook, (references, first_step) in self._runs.items():
-            members = [reference() for reference in references]
-            if hook.step_count <= first_step + 1 and not any(
-                _weights(optimizer) & _weights(m) for m in members
-            ):
-                return self._join(hook, members, optimizer, first_step)
+            return None
+        if former is not None:
+            return self._come_back(optimizer, former)
+        for run in self._runs:
+            if run.is_young and not run.trains(weights_of(optimizer)):
+                return self._join(run, optimizer)
         together = self._with_companions(optimizer)
-        self._attach(together if len(together) > 1 else optimizer, together)
+        weights = set().union(*map(weights_of, together))
+        earlier = next((run for run in reversed(self._runs) if run.trains(weights)), None)
+        if earlier is None:
+            self._attach(together)
+        else:
+            self._succeed(earlier, earlier.rebuilt(together, list(self._waiting.values())))
         return None
+
+    def _come_back(self, optimizer: Any, former: Run) -> None:
+        """It still trains, so a change must reach it. Two optimizers may share weights, as InfoGAN's do."""
+        name = former.hook._name
+        run = next((run for run in reversed(self._runs) if run.hook._name == name), former)
+        line_up = run.rebuilt([], list(self._waiting.values()))
+        if not any(other is optimizer for other in line_up):
+            line_up.append(optimizer)
+        self._succeed(run, line_up)
+
+    def _succeed(self, run: Run, line_up: list[Any]) -> Run | None:
+        """Attach `line_up` under the name of `run`."""
+        run.hand_over(line_up)
+        self._runs = [other for other in self._runs if other is not run]
+        return self._attach(line_up, name=run.hook._name)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._joining is not None and self._joining[0] is optimizer:
@@ -88,9 +119,8 @@ class Optimizers:
 
     def _script_attached(self) -> bool:
         """A script's own `attach` wins, and so does a framework's callback."""
-        hooks = open_hooks()
-        self._runs = {hook: run for hook, run in self._runs.items() if hook in hooks}
-        if attached := any(hook not in self._runs for hook in hooks):
+        ours = {run.hook for run in self._runs}
+        if attached := any(hook not in ours for hook in open_hooks()):
             self._steered()
         return attached
 
@@ -101,53 +131,57 @@ class Optimizers:
     def _with_companions(self, optimizer: Any) -> list[Any]:
         built = list(self._waiting.values())
         inner = {id(part) for other in built for part in vars(other).values()}
-        together, taken = [optimizer], _weights(optimizer)
+        together, taken = [optimizer], weights_of(optimizer)
         resumed_with = max(map(_saved_size, [optimizer, *built]))
+        if resumed_with == len(built) + 1:  # the whole run, even if some of it shares weights
+            return [optimizer, *built]
+        in_backward = _steps_in_backward(optimizer)
         for other in built:
             groups = getattr(other, "param_groups", ())
             has_gradients = any(weight.grad is not None for group in groups for weight in group["params"])
-            belongs = has_gradients or len(together) < resumed_with
-            if belongs and id(other) not in inner and not taken & _weights(other):
+            belongs = (
+                has_gradients or len(together) < resumed_with or (in_backward and _steps_in_backward(other))
+            )
+            if belongs and id(other) not in inner and not taken & weights_of(other):
                 together.append(other)
-                taken |= _weights(other)
+                taken |= weights_of(other)
         return together
 
-    def _join(self, hook: Hook, members: list[Any], latecomer: Any, first_step: int) -> None:
+    def _join(self, run: Run, latecomer: Any) -> None:
         """The step that `latecomer` is making has been counted already, so the new hook lets it pass."""
-        del self._runs[hook]
-        if (
-            joined := self._attach([*members, latecomer], [*members, latecomer], name=hook._name)
-        ) is not None:
-            self._runs[joined] = self._runs[joined][0], first_step
+        if (joined := self._succeed(run, [*run.members, latecomer])) is not None:
+            joined.first_step = run.first_step
             self._joining = latecomer, (stack := ExitStack())
-            stack.enter_context(joined._paused())
+            stack.enter_context(joined.hook._paused())
 
-    def _attach(
-        self, given: Any, optimizers: list[Any], what: str = "", name: str | None = None
-    ) -> Hook | None:
-        what = what or " and ".join(type(optimizer).__name__ for optimizer in optimizers[:8])
+    def _attach(self, optimizers: list[Any], name: str | None = None, engine: Any = None) -> Run | None:
+        what = " and ".join(type(optimizer).__name__ for optimizer in optimizers[:8])
         what += f" and {len(optimizers) - 8} more" * (len(optimizers) > 8)
+        given = optimizers if len(optimizers) > 1 else optimizers[0]
+        if engine is not None:
+            what, given = "a DeepSpeed engine", engine
         self._settle(optimizers)
         try:
-            hook = attach(given, run=name or self._free_name(optimizers))
+            hook = attach(given, run=name or self._free_name())
         except Refused as refusal:
             log.warning("%s cannot be steered, and trains on as it is: %s", what, refusal)
             return None
-        self._runs[hook] = [weakref.ref(optimizer) for optimizer in optimizers], hook.step_count
+        run = Run(hook, optimizers)
+        self._runs = [*(other for other in self._runs if other.hook._name != hook._name), run]
+        alive = {key: last for key, last in self._run_of.items() if key in self._settled}
+        self._run_of = alive | dict.fromkeys(map(id, optimizers), run)
         self._steered()
         if hook._session.leads:
             log.info("attached to %s, as run %s", what, hook._name)
-        return hook
+        return run
 
-    def _free_name(self, optimizers: list[Any]) -> str | None:
-        """An optimizer that takes another's weights over takes its name. Any other needs one of its own."""
-        weights = set().union(*map(_weights, optimizers))
-        for hook, (references, _) in list(self._runs.items()):
-            if any(weights & _weights(reference()) for reference in references):
-                hook.close()
-                del self._runs[hook]
-                return hook._name
-        return f"{next(iter(self._runs))._name[:58]}.{len(self._runs) + 1}" if self._runs else None
+    def _free_name(self) -> str | None:
+        """A run beside others is numbered. One that has closed leaves its name free."""
+        taken = [run.hook._name for run in self._runs if not run.hook._closed]
+        if not taken:
+            return None
+        names = (f"{taken[0][:58]}.{number}" for number in itertools.count(2))
+        return next(name for name in names if name not in taken)
 
 
 def _make_room_for_state(optimizer: Any) -> None:
@@ -157,8 +191,10 @@ def _make_room_for_state(optimizer: Any) -> None:
         optimizer.param_groups[0].setdefault(Carrier(optimizer).key, ATTACHED)
 
 
-def _weights(optimizer: Any) -> set[int]:
-    return {id(weight) for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]}
+def _steps_in_backward(optimizer: Any) -> bool:
+    """Whether it looks like one of the many that gradient hooks step, each before the next has a gradient."""
+    weights = [weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]]
+    return len(weights) == 1 and bool(getattr(weights[0], "_post_accumulate_grad_hooks", None))
 
 
 def _saved_size(optimizer: Any) -> int:
