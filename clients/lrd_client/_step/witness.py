@@ -32,6 +32,10 @@ _OWN_RATE = Refused(
     "the optimizer has relative_step=True, so it works out its own rate and ignores lr",
     "Build it with relative_step=False and an lr.",
 )
+_OWN_SIZES = Refused(
+    "Rprop reads lr at its first update alone, and from then on keeps a step size for each weight",
+    "Limit those with its step_sizes=, or use another optimizer.",
+)
 _IN_PARTS = Refused(
     "something steps the optimizer once for each group, with the other groups taken out, as DeepSpeed does",
     "Attach to what does so: attach(engine), after deepspeed.initialize.",
@@ -75,6 +79,8 @@ class Witness:
         ]
         if all(group.get("relative_step") for group in groups):
             self.obstacle = _OWN_RATE
+        elif getattr(type(self._member.stepped()), "step", None) is torch.optim.Rprop.step:
+            self.obstacle = _OWN_SIZES
         elif not _keeps_what_is_written(self._member):
             self.obstacle = _COPIES
 

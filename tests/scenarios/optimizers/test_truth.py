@@ -347,3 +347,9 @@ def test_a_bias_group_that_warms_down_is_no_peak_once_it_is_down(daemon, built_a
         run.update()
         with pytest.raises(Refused, match="times this run's peak"):
             run.during(lambda: daemon.control.set(0.1))
+
+
+def test_rprop_refuses_changes_since_it_keeps_its_own_step_sizes(daemon):
+    run = around(torch.optim.Rprop([weight()], lr=0.1))
+    run.update()
+    assert_refused(daemon, run, "a step size for each weight")
