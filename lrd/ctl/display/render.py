@@ -10,6 +10,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from lrd._steering.aims import Layout
 from lrd._text import plain, rate_text, span
 from lrd.ctl.display import vitals
 from lrd.protocol import ActionStatus, Event, LinkStatus, Mark, OverrideStatus, RunSummary, Status
@@ -159,7 +160,9 @@ def status_page(status: Status) -> Group:
         chain(status),
     ]
     if len(status.groups) > 1:
-        groups = ([f"  {group.index}", rate_text(group.lr), group.name or "-"] for group in status.groups)
+        owners = tuple(group.optimizer for group in status.groups if group.optimizer)
+        layout = Layout(tuple(group.name for group in status.groups), owners)
+        groups = ([f"  {g.index}", rate_text(g.lr), layout.label(g.index) or "-"] for g in status.groups)
         parts += ["", table(["  GROUP", "RATE", "NAME"], groups)]
     if status.overrides:
         overrides = (

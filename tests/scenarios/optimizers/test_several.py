@@ -10,6 +10,7 @@ import torch
 from lrd import Refused
 from lrd.chain import Chain, Exponential
 from lrd_client import attach
+from support.daemon import lrctl
 from support.several import Pair
 from support.trainer import Trainer, measured_step, receive, weight
 from support.waiting import until
@@ -108,6 +109,8 @@ def test_a_reply_and_status_show_each_optimizer(daemon):
         until(reply.done, between=run.update)
     assert reply.result().notes == ("matrices 5.00e-01 -> 2.50e-01, rest 2.50e-01 -> 1.25e-01",)
     assert [group.optimizer for group in daemon.control.status().groups] == ["matrices", "rest", "rest"]
+    shown = lrctl("status").stdout
+    assert all(aim in shown for aim in ("matrices/0", "rest/0", "rest/head"))
 
 
 def test_news_between_two_optimizers_waits_for_the_next_step(daemon):
