@@ -121,6 +121,8 @@ class Requester:
 
     def ask(self, request: protocol.Request, kind: type[_T]) -> _T:
         self._check_daemon_can(request)
+        if isinstance(request, protocol.Question):
+            request.capabilities = protocol.CAPABILITIES
         give_up = time.monotonic() + _ANSWER_SECONDS
         self._send(_encode(request), give_up)
         if (answer := self._receive(give_up)) is None:

@@ -20,7 +20,7 @@ from lrd._text import quoted
 from lrd._version import __version__
 from lrd.daemon.core.run import Record
 from lrd.daemon.net.transport import Message, Peer, Transport
-from lrd.daemon.operators import Operators, failure
+from lrd.daemon.operators import Operators, failure, old_control
 from lrd.daemon.outlets.chosen import ChosenOutlets
 from lrd.daemon.outlets.log import log_event
 from lrd.daemon.outlets.settings import Settings
@@ -181,7 +181,9 @@ class Server:
                         self._registry.save()
                 case protocol.Request():
                     self._routine = False
-                    self._operators.handle(received, message.key, partial(self._answer, peer))
+                    answer = partial(self._answer, peer)
+                    fitted = old_control.fitted(answer, received, body, numbered=peer.numbers_requests)
+                    self._operators.handle(received, message.key, fitted)
                 case _:
                     assert_never(received)
         except Exception as error:

@@ -20,6 +20,10 @@ CAPABILITIES: tuple[str, ...] = (
     "own_changes",
 )
 _DAEMONS_ALONE = ("times_and_shares",)  # a trainer only ever gets steps and rates
+_IN_WORDS = {
+    "times_and_shares": "times, `2k` and shares of the peak",
+    "ramp_back": "ramping back with --over",
+}
 
 # Other unknown fields are ignored. These change what a request means: without its `knob`, a request to set
 # the weight decay would set the rate.
@@ -29,7 +33,8 @@ RESERVED_FIELDS = ("knob", "knobs", "then", "action")
 def require(needed: Iterable[str], offered: Collection[str], *, trainer_of: str | None = None) -> None:
     """Refuse unless the daemon, or else the trainer of that run, has `offered` all that is `needed`."""
     known = (*offered, *_DAEMONS_ALONE) if trainer_of else offered
-    if not (missing := ", ".join(name for name in dict.fromkeys(needed) if name not in known)):
+    lacking = (name for name in dict.fromkeys(needed) if name not in known)
+    if not (missing := ", ".join(_IN_WORDS.get(name, name) for name in lacking)):
         return
     if trainer_of is None:
         raise Refused(

@@ -149,6 +149,8 @@ class Do(Act, tag="do", kw_only=True):
 class Question(Request, kw_only=True):
     """Any other request."""
 
+    capabilities: tuple[str, ...] = ()  # the asker's. Release 0.1.0 names none
+
 
 class Ping(Question, tag="ping"):
     pass

@@ -31,6 +31,11 @@ class Peer:
     # key gets a `Peer` without a pass, so that the refusal can still be sent.
     gate_pass: str | None = field(default=None, compare=False)
 
+    @property
+    def numbers_requests(self) -> bool:
+        """Whether it is a REQ socket with ZMQ_REQ_CORRELATE: its address, a number and an empty frame."""
+        return len(self.envelope) == 3
+
 
 class Message(NamedTuple):
     peer: Peer
