@@ -1,38 +1,42 @@
-"""The snippets of the core's pages run as they stand, and every link leads somewhere."""
+"""The manual's Python runs as it stands, and every link leads somewhere."""
 
 import re
 import shlex
+import warnings
 
 import pytest
 
 from lrd import protocol
 from lrd.daemon.core.signal_text import parse
-from support.daemon import lrctl
+from scenarios.actions.loop import Loop
+from scenarios.manual.pages import PAGES, blocks, text
+from support.daemon import BIN, lrctl
 from support.paths import ROOT
 from support.trainer import Trainer
 
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+# The Python of these pages needs a daemon, a framework or an input, so other tests run it.
+RUN_ELSEWHERE = {"README", "lrctl", "protocol", "recipes", "alerts", "frameworks"}
+WITH_PYTHON = [p.stem for p in PAGES if blocks(text(p.stem), "python") and p.stem not in RUN_ELSEWHERE]
 
 
-def blocks(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    assert found
-    return found
-
-
-@pytest.mark.parametrize("page", ["hook", "actions", "checkpoints", "several-optimizers"])
-def test_a_trainers_snippet_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", WITH_PYTHON)
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for code in blocks(f"docs/{page}.md", "python"):
-        exec(code, {})
+    for content in blocks(text(page), "toml"):
+        if named := re.match(r"# (\S+)\n", content):
+            (tmp_path / named[1]).write_text(content)
+    scope = {}
+    for code in blocks(text(page), "python"):
+        if "tensorboard" in code:
+            continue  # the next test
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            exec(code, scope)
 
 
-@pytest.mark.parametrize("index", [0, 1])
-def test_a_health_snippet_runs(index, tmp_path, monkeypatch):
+def test_the_tensorboard_snippet_runs(tmp_path, monkeypatch):
+    pytest.importorskip("tensorboard")
     monkeypatch.chdir(tmp_path)
-    if "tensorboard" in (code := blocks("docs/health.md", "python")[index]):
-        pytest.importorskip("tensorboard")
-    exec(code, scope := {})
+    exec(blocks(text("health"), "python")[1], scope := {})
     assert scope["hook"].lr == 0.01
 
 
@@ -40,23 +44,35 @@ def test_a_health_snippet_runs(index, tmp_path, monkeypatch):
 def test_an_operators_snippet_applies(daemon, capsys, page):
     run = Trainer(run="resnet")
     run.update()
-    (code,) = blocks(f"docs/{page}.md", "python")
+    (code,) = blocks(text(page), "python")
     run.during(lambda: exec(code, {}))
     assert capsys.readouterr().out.startswith("applied")
 
 
-def test_the_readmes_line_and_commands_work(daemon):
+def test_the_readmes_line_and_commands_work(daemon, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(BIN))
+    (tmp_path / "train.py").write_text("print('trained')")
     run = Trainer(attached=False)
-    exec(blocks("README.md", "python")[0], {"optimizer": run.optimizer})
+    exec(blocks(text("README"), "python")[0], scope := {"optimizer": run.optimizer})
+    run.hook = scope["hook"]
     run.update()
-    commands = re.findall(r"^\|.*?`lrctl (.*?)`", (ROOT / "README.md").read_text(), re.MULTILINE)
+    run.send(daemon.control.set, 1e-4)
+    assert run.update() == 1e-4
+    run.hook.close()
+
+    run = Loop(run="gpt")
+    run.update()
+    table = text("README").split("| I want to |")[1].split("\n\n")[0]
+    commands = re.findall(r"`lrctl (.*?)`", table)
     assert len(commands) > 4
     for command in commands:
-        assert run.during(lambda: lrctl(*shlex.split(command))).returncode == 0, command  # noqa: B023
+        result = run.during(lambda: lrctl(*shlex.split(command), LRD_RUN="gpt"))  # noqa: B023
+        assert result.returncode == 0, (command, result.stderr)
 
 
 def test_the_signal_file_example_parses():
-    assert len(parse(blocks("docs/signal-files.md", "text")[0])) == 3
+    assert len(parse(blocks(text("signal-files"), "text")[0])) == 3
 
 
 def test_the_protocol_page_names_every_key_of_the_answers():
@@ -67,6 +83,10 @@ def test_the_protocol_page_names_every_key_of_the_answers():
         assert [key for key in getattr(protocol, kind).__struct_fields__ if f"`{key}`" not in page] == []
 
 
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text("README")] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -74,4 +94,4 @@ def test_every_link_leads_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], path

@@ -21,13 +21,6 @@ def test_the_page_lists_each_links_fields_in_order(kind):
     assert tuple(re.findall(r"`(\w+)`", first_cells)) == KINDS[kind].__struct_fields__
 
 
-def test_the_python_examples_run():
-    examples = blocks(LINKS_PAGE, "python")
-    assert examples
-    for _, code in examples:
-        exec(code, {})
-
-
 def test_the_example_files_preview_as_shown(write, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
