@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lrd._errors import Refused
@@ -104,17 +105,33 @@ def _found(thing: Any, name: str | None, manual: bool, depth: int) -> Iterator[M
 
 
 def _contents(container: Any) -> Any:
-    """The list or dict of optimizers in a container, such as torchtitan's and Megatron's.
-
-    A container that runs hooks and shares its groups with them is left whole: it is as good as an optimizer.
-    """
+    """The list or dict of optimizers in a container, such as torchtitan's and Megatron's."""
     for layer in _layers(container):
         if deepspeed.is_part(layer):
             return None
         if (entries := _optimizers_in(layer)) is not None:
-            inner = entries.values() if isinstance(entries, Mapping) else entries
-            return None if _holds_state(layer) and all(_shares_groups(layer, o) for o in inner) else entries
+            inner = list(entries.values() if isinstance(entries, Mapping) else entries)
+            return None if _holds_state(layer) and _stands_for_itself(layer, inner) else entries
     return None
+
+
+def _stands_for_itself(outer: Any, inner: list[Any]) -> bool:
+    """Whether a torch optimizer that holds others is the one to steer, and no mere container of them."""
+    if any(other is outer for other in inner) or all(_shares_groups(outer, other) for other in inner):
+        return True
+    ours, theirs = _weights([outer]), _weights(inner)
+    trained = sum(weight.numel() for weight in ours.values() if weight.requires_grad)
+    if sum(weight.numel() for weight in theirs.values()) < trained:  # helpers, as for a temperature
+        return True
+    # Its checkpoint leaves them out, so the run's state must be its own. If it does not hand its rate on
+    # to them, the witness sees that, since they train its weights.
+    return type(outer).state_dict is Optimizer.state_dict and theirs.keys() <= ours.keys()
+
+
+def _weights(optimizers: list[Any]) -> dict[int, Tensor]:
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    weights = (weight for group in groups for weight in group.get("params", ()))
+    return {id(weight): weight for weight in weights if isinstance(weight, Tensor)}
 
 
 def _optimizers_in(thing: Any) -> Any:
