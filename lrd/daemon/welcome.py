@@ -54,6 +54,7 @@ class Welcome:
                 files.catch_up(run, hello.retired if behind else None, lost_lines=lost_lines), now
             )
         if self.starting:
+            self.warnings += record.problems  # a start clears them, so these are what the merge has found
             self._warn_of_namesakes()
             self.warnings += surprises.standing(run)
 

@@ -247,6 +247,8 @@ class Actions:
         sequel = "The run stops all the same." if self.should_stop else "Training goes on."
         if self.notice.pause_ends is not None:
             sequel = "The run stays paused."
+        elif action.name == "stop" and action.after and not self.should_stop:  # perhaps at a rate of 0
+            sequel = "Training goes on, at the rate that the change has left. Once it can save: lrctl stop."
         return outcome._replace(remedy=f"{outcome.remedy} {sequel}".strip())
 
     def _set_pause(self, host: Host, ends: float | None) -> None:

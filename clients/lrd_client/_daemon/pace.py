@@ -26,7 +26,11 @@ class Pace:
         self._last: tuple[int, float] | None = None
         self._stretches = deque[tuple[int, float]](maxlen=_STRETCHES_KEPT)  # updates, and their seconds
         self._breaks = deque[tuple[int, float]](maxlen=_BREAKS_KEPT)  # the step, and the seconds lost
-        self._in_break = False
+        self._in_break = self._excused = False
+
+    def excuse(self) -> None:
+        """This stretch holds a pause or a save on command. However close they come, those do not recur."""
+        self._excused = True
 
     def look(self, step: int, clock: float) -> None:
         """Call it only once an update is made: the first is slow, and holds the wait for the daemon."""
@@ -35,14 +39,14 @@ class Pace:
         updates, seconds = step - self._last[0], clock - self._last[1]
         if updates <= 0 or seconds < _SHORTEST_SECONDS:
             return
-        self._last = step, clock
+        self._last, excused, self._excused = (step, clock), self._excused, False
         self._stretches.append((updates, seconds))
         if len(self._stretches) < _FEWEST_STRETCHES:
             return
         typical = median_low(taken / made for made, taken in self._stretches)
         usual = [stretch for stretch in self._stretches if _is_usual(*stretch, typical)]
         steady = sum(taken for _, taken in usual) / sum(made for made, _ in usual)
-        lost = 0.0 if _is_usual(updates, seconds, typical) else seconds - updates * steady
+        lost = 0.0 if excused or _is_usual(updates, seconds, typical) else seconds - updates * steady
         if lost > 0:  # one break may touch several stretches
             self._breaks.append((step, lost + (self._breaks.pop()[1] if self._in_break else 0.0)))
         self._in_break = lost > 0

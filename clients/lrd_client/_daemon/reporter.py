@@ -35,6 +35,7 @@ class Reporter:
         self._first_guess = 0.0  # of the seconds an update takes, until the pace is known
         self._seen = board.last[0] + 1
         self._agenda_told = 0  # the serial of the last agenda that this connection has carried in a report
+        self._action_seen = board.notice.agenda.reports[-1:]
         self._pulse = Pulse(board.vitals, board.last[0] + 1)
 
     @property
@@ -149,6 +150,9 @@ class Reporter:
 
     def _feel(self, step: int) -> None:
         standing, clock = self._board.standing, time.monotonic()
+        if (latest := self._board.notice.agenda.reports[-1:]) != self._action_seen:
+            self._action_seen = latest
+            self._board.pace.excuse()
         if step > self._seen and standing.stopwatch.began is not None:
             self._seen, self._first_guess = (
                 step,

@@ -53,8 +53,8 @@ def needs_latest_update(run: Run, command: protocol.AnyCommand) -> bool:
     """Whether a report that is a second old could make the command do the wrong thing.
 
     In that second a window may have ended, which changes what `undo` means. The run may have passed the step
-    of `--at`, or fallen below a cooldown's `--to`. Or it may have used an identical command, so that this one
-    is a second change and no repeat.
+    of `--at`, fallen below a cooldown's `--to`, or come too near its end for the cooldown. Or it may have
+    used an identical command, so that this one is a second change and no repeat.
     """
     if command.dry_run or isinstance(command, protocol.Undo):
         return True
@@ -62,7 +62,9 @@ def needs_latest_update(run: Run, command: protocol.AnyCommand) -> bool:
         return command.over is not None
     if not isinstance(command, protocol.Timed):
         return isinstance(command, protocol.Act) and command.at is not None
-    if command.at is not None or (isinstance(command, protocol.Cooldown) and command.to):
+    if command.at is not None or (
+        isinstance(command, protocol.Cooldown) and (command.to or run.record.facts.total_steps)
+    ):
         return True
     try:
         return bool(run.record.tickets) and draft_of(command).text == run.record.tickets[-1].text
@@ -178,6 +180,8 @@ def _withdraw(
     ending = list(run.live.values()) if target is None else [target]
     notes = slips.endings([entry.override for entry in ending], dry_run=command.dry_run)
     notes = notes or ("there was no override to clear",)
+    if target is None:
+        notes += action_views.still_ahead(run)
     ramp = ramps.prepare(run, command, verb, ending, request, now)
     if command.dry_run and ramp:
         return ramps.dry_run(run, ramp, ending, notes)

@@ -42,14 +42,35 @@ def left_behind(run: Run, other: Run, *, only_unused: bool) -> str | None:
         if override.via == "socket"
         and override.id not in run.record.ended
         and override.text not in texts
-        and (override.start is None or (not only_unused and stack.stop_of(override) > step))
+        and (_is_unused(override, other) or (not only_unused and stack.stop_of(override) > step))
     ]
-    if not missed:
+    actions = _actions_left_behind(run, other)
+    if not (texts_missed := [*(override.text for override in missed), *actions]):
         return None
     whose = f"an earlier run named {other.name}" if other.name == run.name else other.name
-    commands = "; ".join(f"lrctl {_words(override)} --run {run.name}" for override in missed[:_MOST])
-    count = "an override" if len(missed) == 1 else f"{len(missed):,} overrides"
+    commands = "; ".join(f"lrctl {_words(text)} --run {run.name}" for text in texts_missed[:_MOST])
+    count = " and ".join(
+        f"an {noun}" if len(items) == 1 else f"{len(items):,} {noun}s"
+        for noun, items in (("override", missed), ("action", actions))
+        if items
+    )
     return f"{whose} has {count} that this run does not get. If it should: {commands}"
+
+
+def _is_unused(override: Override, run: Run) -> bool:
+    """No trainer has taken it, or the run never got to its --at."""
+    return override.start is None or override.start >= run.record.facts.step
+
+
+def _actions_left_behind(run: Run, other: Run) -> list[str]:
+    """The commands for those that wait for a step. A --then is part of its override's text."""
+    known = run.record.actions.keys() | run.record.spent_actions.keys()
+    ahead = [p.action for key, p in other.record.actions.items() if p.is_ahead and key not in known]
+    return [
+        f"{action.text.partition(' --at ')[0]} --at {action.at}"
+        for action in ahead
+        if action.at is not None and action.after is None and action.at >= run.record.facts.step
+    ]
 
 
 def _inherited(run: Run, override: Override, began: int, step: int, weights_only: bool) -> str:
@@ -66,6 +87,6 @@ def _inherited(run: Run, override: Override, began: int, step: int, weights_only
     return f"{story}. To end it: lrctl clear {override.id} --run {run.name}"
 
 
-def _words(override: Override) -> str:
-    """Its text as a shell needs it. A group's or a schedule's name may hold any character."""
-    return " ".join(shlex.quote(word) for word in plain(override.text).split(" "))
+def _words(text: str) -> str:
+    """A command's text as a shell needs it. A group's or a schedule's name may hold any character."""
+    return " ".join(shlex.quote(word) for word in plain(text).split(" "))

@@ -102,6 +102,7 @@ class Commands:
     def _outcome(self, run: Run, request: str) -> Reply:
         if ticket := tickets.still_open(run, request):
             reply = tickets.pending_reply(run, ticket)
+            reply = replace(reply, notes=(*reply.notes, *self._replacement(run)))
         elif earlier := self._registry.earlier_answer(request):
             reply = earlier[1]
         else:
@@ -110,3 +111,10 @@ class Commands:
             note = f"not saved: {problem}. The trainer and its checkpoints still hold what it has taken"
             return replace(reply, saved=False, notes=(*reply.notes, note))
         return reply
+
+    def _replacement(self, run: Run) -> tuple[str, ...]:
+        """A hung job keeps its name, so commands that were meant for its replacement stay pending."""
+        twin = self._registry.by_lineage(run.record.twin) if run.record.twin else None
+        if twin is None or twin.record.state != "running":
+            return ()
+        return (f"{twin.name} was resumed from this run's checkpoint. To steer that one: --run {twin.name}",)

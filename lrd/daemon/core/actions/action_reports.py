@@ -37,6 +37,7 @@ def register(run: Run, hello: Hello, resumed: bool, now: float) -> None:
             _end(run, ActionReport(planned.action, "failed", hello.first_step, trouble=_TOO_OLD), now)
     if resumed:
         _leave_out_finished_cooldowns(run, hello.first_step, now)
+        _warn_of_halts(run)
 
 
 def hear(run: Run, agenda: Agenda, now: float) -> None:
@@ -173,8 +174,21 @@ def _leave_out_finished_cooldowns(run: Run, first_step: int, now: float) -> None
             run.end(entry, "stopped")
             message = "it has reached its --then stop, and this resume is from before its start"
             run.note(now, "ended", override, step=first_step, message=message)
+            run.complain(f"the run goes on without {override.text} ({key}): {message}")
         elif (end := override.start + (override.over or 0)) > first_step:
             run.complain(
-                f"the --then stop of {override.text} has been carried out, and is not repeated. "
+                f"{override.text} ({key}) goes on, but its stop has been carried out, and is not repeated. "
                 f"To stop again at its end: lrctl stop --at {end} --run {run.name}"
+            )
+
+
+def _warn_of_halts(run: Run) -> None:
+    """You stop a hung job, kill it and start it again. The stop is still ahead, and ends the new one."""
+    for planned in run.record.actions.values():
+        action = planned.action
+        if planned.is_ahead and action.name in ("stop", "pause") and not action.has_step:
+            remedy = f"lrctl unpause --run {run.name}" if action.name == "pause" else "resume it again"
+            run.complain(
+                f"{action.text} ({action.id}) was sent before this start and never carried out, so the run "
+                f"{action_views.doing(action)} now. To go on: {remedy}"
             )

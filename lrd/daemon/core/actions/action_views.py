@@ -11,6 +11,7 @@ from lrd.daemon.core.run import Planned, Run, Ticket
 from lrd.protocol import Action, ActionReport, ActionStatus, Reply, refusal
 
 _PATIENCE_SECONDS = 10.0
+_NAMED = 5
 
 
 def pending_reply(run: Run, ticket: Ticket) -> Reply:
@@ -21,7 +22,10 @@ def pending_reply(run: Run, ticket: Ticket) -> Reply:
     if busy is not None and busy.running is not None:
         # Patience counts from the request, and keeps ahead of the clock for as long as a function runs.
         patience += max(0.0, record.heard - (planned or busy).accepted)
-        why = f"{busy.action.text} has been running for {span(max(0.0, record.heard - busy.began))}"
+        seconds = record.heard - busy.began  # about 0 until its next report
+        why = f"{busy.action.text} " + (
+            f"has been running for {span(seconds)}" if seconds >= 0.5 else "is running"
+        )
         why += f", and {plain(busy.running.trouble)}" if busy.running.trouble else ""
     else:
         why = f"the script has yet to come to it (the run last reported step {record.facts.step:,})"
@@ -39,7 +43,8 @@ def scheduled_reply(run: Run, action: Action) -> Reply:
     eta = _seconds_until(run, action.at)
     when = f"step {action.at:,}" + (f", in about {span(eta)}" if eta else "")
     message = f"scheduled: it {doing(action)} at {when} (action {action.id})"
-    return Reply("scheduled", run.name, action.id, action.at, message=message, action=action.name)
+    reply = Reply("scheduled", run.name, action.id, action.at, message=message, action=action.name)
+    return replace(reply, notes=_past_the_end(run, action.at or 0))
 
 
 def final_reply(run: Run, report: ActionReport) -> Reply:
@@ -81,7 +86,8 @@ def forgotten_reply(run: Run, action: Action) -> Reply:
 def dry_run(run: Run, action: Action) -> Reply:
     step = run.record.facts.step + action.delay if action.at is None else action.at
     message = f"dry run: the script can {action.text}, and would at step {step:,}. Nothing changed."
-    return Reply("dry_run", run.name, None, step, message=message, action=action.name)
+    notes = _past_the_end(run, step)
+    return Reply("dry_run", run.name, None, step, message=message, notes=notes, action=action.name)
 
 
 def doing(action: Action) -> str:
@@ -94,6 +100,13 @@ def doing(action: Action) -> str:
 
 def then_notes(action: Action | None) -> tuple[str, ...]:
     return () if action is None else (f"then it {doing(action)} (action {action.id})",)
+
+
+def still_ahead(run: Run) -> tuple[str, ...]:
+    """Notes for a `clear` of all overrides, which one might expect to cancel the actions too."""
+    ahead = [p.action for p in run.record.actions.values() if p.is_ahead and p.action.after is None]
+    notes = [f"{a.text} is still ahead. To cancel it: lrctl clear {a.id} --run {run.name}" for a in ahead]
+    return (*notes[:_NAMED], *["lrctl status lists more actions"] * (len(notes) > _NAMED))
 
 
 def statuses(run: Run, now: float) -> list[ActionStatus]:
@@ -137,3 +150,10 @@ def _seconds_until(run: Run, step: int | None) -> float | None:
     if step is None or record.state != "running" or facts.health == "paused" or not facts.step_seconds:
         return None
     return max(0, step - facts.step) * facts.step_seconds
+
+
+def _past_the_end(run: Run, step: int) -> tuple[str, ...]:
+    facts = run.record.facts
+    if facts.total_steps is None or not facts.step <= facts.total_steps < step:
+        return ()
+    return (f"warning: the run ends after {facts.total_steps:,} steps, before step {step:,}",)

@@ -37,7 +37,7 @@ class Desk:
         return [tuple(told.fields[key] for key in keys) for told in self.told]
 
 
-WAKING = ["diverged", "non_finite", "stalled", "lost", "finished", "skipped", "rewound"]
+WAKING = ["diverged", "non_finite", "stalled", "lost", "failed", "finished", "skipped", "rewound"]
 
 
 @pytest.mark.parametrize(
