@@ -124,6 +124,8 @@ def _add(run: Run, command: protocol.AnyTimed, request: str, now: float) -> Stor
         *predict.superseding(run, override),
     )
     warnings = slips.past_the_end(facts, override)
+    if same is None:
+        warnings += action_views.halts_ahead(run, override)
     if draft.cools and same is None:
         warnings += slips.check_cooldown(run, run.overrides, override)
     notes = (*(f"warning: {warning}" for warning in warnings), *notes)

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from lrd import protocol
 from lrd.daemon.core import tickets
 from support.cluster import Cluster
 
@@ -155,3 +156,32 @@ def test_slow_saves_on_command_do_not_enter_the_pace(start, host, monkeypatch):
         wait(1)
         train(job)
     assert host.status().step_seconds == pytest.approx(1)
+
+
+@pytest.mark.parametrize("saved_at", [2, 6])
+def test_the_scripts_own_cooldown_and_stop_come_back_with_its_checkpoint(start, host, saved_at):
+    job = start()
+    own = job.hook.cooldown(4, at=4, then="stop").id
+    train(job, saved_at - 1)
+    checkpoint = job.save()
+    assert train(job, 8 - saved_at)
+    job.kill()
+    job = start(checkpoint)
+    status = host.status()
+    assert ([override.id for override in status.overrides], status.problems) == ([own], [])
+    assert train(job, 7 - saved_at)
+    assert job.rates[-2:] == pytest.approx([0.025, 0])
+    history = protocol.decode(bytes(host.ask(op="history")), list[protocol.Event])
+    assert [(event.event, event.step) for event in history if event.action] == [("done", 8)] * 2
+
+
+def test_a_longer_cooldown_warns_that_the_first_ones_stop_still_comes(start, host):
+    job = start()
+    host.send("cooldown", length=10, then="stop")
+    train(job)
+    assert host.send("scale", factor=0.5).notes == ()
+    warning = host.send("cooldown", length=20, then="stop").notes[0]
+    assert warning.startswith("warning: the run still saves and stops after cooldown 10 --then stop")
+    host.send("clear", override=warning.split()[-3])
+    assert not train(job, 19)
+    assert train(job)

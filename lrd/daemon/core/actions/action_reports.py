@@ -36,7 +36,7 @@ def register(run: Run, hello: Hello, resumed: bool, now: float) -> None:
         elif "actions" not in hello.capabilities:
             _end(run, ActionReport(planned.action, "failed", hello.first_step, trouble=_TOO_OLD), now)
     if resumed:
-        _leave_out_finished_cooldowns(run, hello.first_step, now)
+        _leave_out_finished_cooldowns(run, agenda, hello.first_step, now)
         _warn_of_halts(run)
 
 
@@ -59,7 +59,9 @@ def hear(run: Run, agenda: Agenda, now: float) -> None:
             planned = record.actions.setdefault(action.id, Planned(action, record.revision, now))
             planned.running, planned.began = report, planned.began or now
     for action in agenda.ahead:
-        if action.via is not None and action.id not in record.spent_actions:
+        if action.via is None:  # the script's own --then comes back with its checkpoint, and gets on record
+            record.spent_actions.pop(action.id, None)
+        elif action.id not in record.spent_actions:
             _note_taken(run, record.actions.setdefault(action.id, Planned(action, 0, now)), action, now)
     end_withdrawn(run, agenda.revision, now)
 
@@ -164,13 +166,17 @@ def _mark_cooldown(run: Run, action: Action) -> None:
         record.finished_cooldowns = [*record.finished_cooldowns, override.id][-_COOLDOWNS_KEPT:]
 
 
-def _leave_out_finished_cooldowns(run: Run, first_step: int, now: float) -> None:
-    """You cooled down from step 900 and stopped. A resume from 800 is meant to go on at the full rate."""
+def _leave_out_finished_cooldowns(run: Run, agenda: Agenda, first_step: int, now: float) -> None:
+    """You cooled down from step 900 and stopped. A resume from 800 is meant to go on at the full rate.
+
+    The script's own cooldown belongs to the checkpoint, so it stays.
+    """
+    stops_again = {action.after for action in agenda.ahead if action.via is None}
     for key in run.record.finished_cooldowns:
-        if (entry := run.live.get(key)) is None:
+        if (entry := run.live.get(key)) is None or key in stops_again:
             continue
         override = entry.override
-        if override.start is None or override.start >= first_step:
+        if override.start is None or (override.start >= first_step and not override.maker):
             run.end(entry, "stopped")
             message = "it has reached its --then stop, and this resume is from before its start"
             run.note(now, "ended", override, step=first_step, message=message)

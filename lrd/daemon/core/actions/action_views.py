@@ -8,7 +8,7 @@ from lrd._errors import Refused
 from lrd._steering.agenda import end_of
 from lrd._text import plain, span
 from lrd.daemon.core.run import Planned, Run, Ticket
-from lrd.protocol import Action, ActionReport, ActionStatus, Reply, refusal
+from lrd.protocol import Action, ActionReport, ActionStatus, Override, Reply, refusal
 
 _PATIENCE_SECONDS = 10.0
 _NAMED = 5
@@ -107,6 +107,20 @@ def still_ahead(run: Run) -> tuple[str, ...]:
     ahead = [p.action for p in run.record.actions.values() if p.is_ahead and p.action.after is None]
     notes = [f"{a.text} is still ahead. To cancel it: lrctl clear {a.id} --run {run.name}" for a in ahead]
     return (*notes[:_NAMED], *["lrctl status lists more actions"] * (len(notes) > _NAMED))
+
+
+def halts_ahead(run: Run, override: Override) -> tuple[str, ...]:
+    """You extend `cooldown 2h --then stop` by sending a longer one. The first one's stop still comes."""
+    if override.kind == "scale" or override.duration:
+        return ()
+    ahead = (p.action for p in run.record.actions.values() if p.is_ahead)
+    return tuple(
+        f"the run still {doing(action)} after {entry.override.text}. "
+        f"To cancel that: lrctl clear {action.id} --run {run.name}"
+        for action in ahead
+        if action.name in ("stop", "pause") and action.after != override.id
+        if (entry := run.live.get(action.after or ""))
+    )[:_NAMED]
 
 
 def statuses(run: Run, now: float) -> list[ActionStatus]:
