@@ -23,8 +23,8 @@ def uncompiled_hook(hook: _StepHook) -> _StepHook:
     """
     try:
         from torch._dynamo.decorators import skip
-        from torch._dynamo.eval_frame import set_code_exec_strategy
-        from torch._dynamo.types import FrameAction, FrameExecStrategy
+        from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
+        from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
     except ImportError:
         return uncompiled(hook)
     if torch.__version__ < _SKIPS_CALLEES_FROM:
