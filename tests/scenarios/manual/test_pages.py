@@ -5,17 +5,18 @@ import shlex
 import warnings
 
 import pytest
+import torch
 
 from lrd import protocol
 from lrd.daemon.core.signal_text import parse
 from scenarios.actions.loop import Loop
-from scenarios.manual.pages import PAGES, blocks, text
+from scenarios.manual.pages import PAGES, blocks, section, text
 from support.daemon import BIN, lrctl
 from support.paths import ROOT
 from support.trainer import Trainer
 
 # The Python of these pages needs a daemon, a framework or an input, so other tests run it.
-RUN_ELSEWHERE = {"README", "lrctl", "protocol", "recipes", "alerts", "frameworks"}
+RUN_ELSEWHERE = {"README", "on-call", "recipes", "lrctl", "protocol", "alerts", "frameworks"}
 WITH_PYTHON = [p.stem for p in PAGES if blocks(text(p.stem), "python") and p.stem not in RUN_ELSEWHERE]
 
 
@@ -25,19 +26,12 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     for content in blocks(text(page), "toml"):
         if named := re.match(r"# (\S+)\n", content):
             (tmp_path / named[1]).write_text(content)
+    if "optim.Muon" in text(page) and not hasattr(torch.optim, "Muon"):
+        pytest.skip("this torch has no Muon")
     scope = {}
     for code in blocks(text(page), "python"):
-        if "tensorboard" in code:
-            continue  # the next test
         with warnings.catch_warnings(action="error", category=UserWarning):
             exec(code, scope)
-
-
-def test_the_tensorboard_snippet_runs(tmp_path, monkeypatch):
-    pytest.importorskip("tensorboard")
-    monkeypatch.chdir(tmp_path)
-    exec(blocks(text("health"), "python")[1], scope := {})
-    assert scope["hook"].lr == 0.01
 
 
 @pytest.mark.parametrize("page", ["lrctl", "protocol"])
@@ -72,7 +66,7 @@ def test_the_readmes_line_and_commands_work(daemon, tmp_path, monkeypatch):
 
 
 def test_the_signal_file_example_parses():
-    assert len(parse(blocks(text("signal-files"), "text")[0])) == 3
+    assert len(parse(*blocks(section("lrctl", "What to write")))) == 3
 
 
 def test_the_protocol_page_names_every_key_of_the_answers():

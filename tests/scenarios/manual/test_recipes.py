@@ -1,4 +1,4 @@
-"""The commands of docs/recipes.md, run by a shell as they stand there."""
+"""The manual's recipes, run by a shell as they stand there."""
 
 import json
 import math
@@ -9,17 +9,17 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from lrd_client import attach
 from scenarios.actions.loop import Loop
+from scenarios.manual.pages import blocks, section, text
 from support.daemon import BIN
 from support.paths import ROOT
 from support.trainer import Trainer, untouched
 from support.waiting import until
 
-SECTIONS = re.split(r"^## ", (ROOT / "docs" / "recipes.md").read_text(), flags=re.MULTILINE)[1:]
-RECIPES = {text.partition("\n")[0]: re.findall(r"```\w+\n(.*?)```", text, re.DOTALL) for text in SECTIONS}
 SCRIPT = """
 import sys
 from pathlib import Path
@@ -29,6 +29,10 @@ run = Trainer(run=None).load(Path(sys.argv[sys.argv.index("--resume") + 1]).read
 run.update(3)
 print(run.rates)
 """
+
+
+def recipe(page, title):
+    return blocks(section(page, title))
 
 
 def cosine(optimizer):
@@ -50,39 +54,26 @@ def steer(run, shell, block):
     return int(re.search(r"applied at step ([\d,]+),", output)[1].replace(",", ""))
 
 
-def resnet(**options):
-    run = Trainer(run="resnet", **options)
+def gpt(**options):
+    run = Trainer(run="gpt", **options)
     run.update(5)
     return run
 
 
-def test_each_recipe_is_tested_here():
-    names = {f"test_{re.sub('[ -]', '_', title.lower())}" for title in RECIPES}
-    assert names <= set(globals())
-
-
 def test_rescue_a_spike(shell):
-    run = resnet(scheduler=cosine)
-    cut, back, again = (steer(run, shell, block) for block in RECIPES["Rescue a spike"])
+    run = gpt(scheduler=cosine)
+    for_a_while, until_cleared, clear = recipe("on-call", "The loss spikes")
+    cut, back, again = (steer(run, shell, block) for block in (until_cleared, clear, for_a_while))
     run.update(510)
     lowered = {*range(cut, back), *range(again, again + 500)}
     schedule = enumerate(untouched(cosine, len(run.rates)))
     assert run.rates == [rate * 0.33 if step in lowered else rate for step, rate in schedule]
 
 
-def test_cool_down_early(shell):
-    run = resnet()
-    start = steer(run, shell, *RECIPES["Cool down early"])
-    run.update(2010)
-    assert run.rates[start + 499] == pytest.approx(0.05)
-    assert run.rates[start + 1998] > 0
-    assert set(run.rates[start + 1999 :]) == {0.0}
-
-
 def test_extend_a_run(shell, tmp_path):
-    schedule, commands = RECIPES["Extend a run"]
+    schedule, commands = recipe("recipes", "Extend a run")
     (tmp_path / "longer.toml").write_text(schedule)
-    run = resnet(lr=0.05)
+    run = gpt(lr=0.05)
     start = steer(run, shell, commands)
     run.update(210)
     assert run.rates[start] == pytest.approx(0.05, rel=0.01)
@@ -91,25 +82,25 @@ def test_extend_a_run(shell, tmp_path):
 
 
 def test_change_the_rate_on_resume(daemon, shell, tmp_path):
-    run = resnet()
-    (tmp_path / "resnet.pt").write_bytes(run.save())
+    run = gpt()
+    (tmp_path / "last.pt").write_bytes(run.save())
     run.hook.close()
     until(lambda: daemon.control.status().state == "finished")
-    output = shell(*RECIPES["Change the rate on resume"])
+    output = shell(*recipe("on-call", "Wrong rate after a resume"))
     assert json.loads(output.splitlines()[-1]) == [1e-4] * 3
 
 
 def test_branch_from_a_checkpoint(daemon, shell, tmp_path):
-    run = resnet()
-    (tmp_path / "resnet.pt").write_bytes(run.save())
-    output = run.during(lambda: shell(*RECIPES["Branch from a checkpoint"]))
+    run = gpt()
+    (tmp_path / "last.pt").write_bytes(run.save())
+    output = run.during(lambda: shell(*recipe("recipes", "Branch from a checkpoint")))
     assert json.loads(output) == pytest.approx([0.0999, 0.0998, 0.0997])
     assert set(run.rates) == {0.1}
-    assert daemon.control.history("resnet-short")[0].event == "forked"
+    assert daemon.control.history("gpt-short")[0].event == "forked"
 
 
 def saved_and_then(daemon, path, verb, argument):
-    run = resnet()
+    run = gpt()
     path.write_bytes(run.save())
     run.send(verb, argument)
     run.update(3)
@@ -118,40 +109,51 @@ def saved_and_then(daemon, path, verb, argument):
 
 
 def test_go_back_before_a_spike(daemon, shell, tmp_path):
-    saved_and_then(daemon, tmp_path / "before-spike.pt", daemon.control.scale, 0.33)
-    assert json.loads(shell(*RECIPES["Go back before a spike"]).splitlines()[-1]) == [0.1 * 0.7] * 3
+    stop, resume = recipe("recipes", "Go back before a spike")
+    run = Loop(run="gpt")
+    run.update(5)
+    (tmp_path / "before-spike.pt").write_bytes(run.save())
+    run.plan(daemon.control.scale, 0.33)
+    run.during(lambda: shell(stop))
+    assert (run.hook.should_stop, run.calls) == (True, [])
+    run.hook.close()
+    until(lambda: daemon.control.status().state == "finished")
+    assert json.loads(shell(resume).splitlines()[-1]) == [0.1 * 0.7] * 3
 
 
 def test_continue_from_before_a_cooldown(daemon, shell, tmp_path):
     saved_and_then(daemon, tmp_path / "before-cooldown.pt", daemon.control.cooldown, 2)
-    assert json.loads(shell(*RECIPES["Continue from before a cooldown"]).splitlines()[-1]) == [0.1] * 3
+    assert (
+        json.loads(shell(*recipe("recipes", "Continue from before a cooldown")).splitlines()[-1]) == [0.1] * 3
+    )
 
 
 def test_fine_tune_from_a_steered_run(daemon):
-    run, tuned = resnet(), Trainer(attached=False)
+    run, tuned = gpt(), Trainer(attached=False)
     run.send(daemon.control.cooldown, 2)
     assert run.update(3) == 0
     scope = {"attach": attach, "optimizer": tuned.optimizer, "checkpoint": run.optimizer.state_dict()}
-    exec(*RECIPES["Fine-tune from a steered run"], scope)
+    exec(*recipe("recipes", "Fine-tune from a steered run"), scope)
     assert (tuned.update(), scope["hook"].step_count) == (1e-5, 1)
 
 
 def test_out_of_budget(shell):
-    run = Loop(run="resnet")
+    run = Loop(run="gpt")
     run.update(5)
     with ThreadPoolExecutor(1) as pool:
-        output = pool.submit(shell, *RECIPES["Out of budget"])
+        output = pool.submit(shell, *recipe("recipes", "Out of budget"))
         until(lambda: run.hook.should_stop, timeout=60, between=run.update)
         run.hook.close()
         assert "then it saves and stops" in output.result()
     assert run.calls == [("save", len(run.rates))]
+    assert run.rates[-1501] == pytest.approx(0.05)
     assert run.rates[-2001] == 0.1 > run.rates[-2000] > run.rates[-2] > run.rates[-1] == 0
 
 
 def test_a_checkpoint_before_a_risky_change(shell):
-    run = Loop(run="resnet")
+    run = Loop(run="gpt")
     run.update(5)
-    start = steer(run, shell, *RECIPES["A checkpoint before a risky change"])
+    start = steer(run, shell, *recipe("recipes", "Save before a risky change"))
     ((_, saved),) = run.calls
     assert saved <= start
     assert set(run.rates[:start]) == {0.1}
@@ -159,7 +161,7 @@ def test_a_checkpoint_before_a_risky_change(shell):
 
 
 def test_preemption_under_slurm(daemon, shell, tmp_path):
-    script, batch = RECIPES["Preemption under SLURM"]
+    script, batch = recipe("recipes", "Preemption under SLURM")
     (tmp_path / "train.py").write_text(script)
     slurm = """SLURM_JOB_ID=7; scontrol() { echo "$@"; }
         srun() { sh -c 'echo $$ >pid; exec "$@"' - "$@"; }\n"""
@@ -174,3 +176,31 @@ def test_preemption_under_slurm(daemon, shell, tmp_path):
         assert (begun.step, stopped.event, stopped.result) == (step, "done", "last.pt")
         step = stopped.step
         assert (finished.event, finished.step) == ("finished", step)
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_the_on_call_script_is_steered_cooled_stopped_and_resumed(daemon, shell, tmp_path):
+    (tmp_path / "train.py").write_text(*blocks(text("on-call"), "python"))
+    steering, cooling, resuming = recipe("on-call", "Try it")
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(shell, "echo $$ >pid; exec python train.py")
+        try:
+            assert "muon 2.00e-03 -> 1.00e-03, adamw 1.00e-03 -> 5.00e-04" in shell(steering)
+            shell(cooling)
+        except BaseException:
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+            raise
+        training.result()
+        cooled = daemon.control.status()
+        assert cooled.lr == 0
+        assert [path.name for path in tmp_path.glob("*.pt")] == [f"step-{cooled.step}.pt"]
+
+        training = pool.submit(shell, resuming)
+        try:
+            until(lambda: daemon.control.status().step > cooled.step, timeout=120)
+            assert [group.lr for group in daemon.control.status().groups] == [0.002, 0.001]
+        finally:
+            shell(*recipe("on-call", "Preempted"))
+        training.result()
+    assert daemon.control.status().lineage == cooled.lineage
+    assert len(list(tmp_path.glob("*.pt"))) == 2

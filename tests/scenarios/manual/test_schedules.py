@@ -3,15 +3,9 @@ import re
 import pytest
 
 from lrd.chain._data import KINDS
-from support.paths import ROOT
+from scenarios.manual.pages import blocks, text
 
-DOCS = ROOT / "docs"
-LINKS_PAGE = (DOCS / "schedules.md").read_text(encoding="utf-8")
-FILES_PAGE = (DOCS / "schedule-files.md").read_text(encoding="utf-8")
-
-
-def blocks(page, languages):
-    return re.findall(rf"^```({languages})\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+LINKS_PAGE = text("schedules")
 
 
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"file", "socket"}))
@@ -24,10 +18,9 @@ def test_the_page_lists_each_links_fields_in_order(kind):
 def test_the_example_files_preview_as_shown(write, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
-    (_, own), *others = blocks(FILES_PAGE, "toml|yaml")
-    shown = blocks(FILES_PAGE, "console")[0][1].partition("\n")[2]
+    own, *others = blocks(LINKS_PAGE, "toml|yaml")
+    shown = blocks(LINKS_PAGE, "console")[0].partition("\n")[2]
     output = command("preview", write(own, "schedule.toml").name).stdout
-    assert output.split("\n\n")[::2] == shown.split("\n\n")[::2]  # the chart's dots are plotext's affair
-    imported = blocks((DOCS / "importers.md").read_text(encoding="utf-8"), "yaml")
-    for _, text in others + imported:
-        command("preview", write(text), "--lr", 0.1, "--steps-per-epoch", 100)
+    assert output.split("\n\n")[::2] == shown.split("\n\n")  # the page leaves the chart out
+    for config in others + blocks(text("importers"), "yaml"):
+        command("preview", write(config), "--lr", 0.1, "--steps-per-epoch", 100)
