@@ -142,6 +142,11 @@ class Control:
     def unpause(self, **options: Unpack[_Options]) -> Reply:
         return self._change(protocol.Unpause(), options)
 
+    def rewind(self, steps: int | str | None = None, **options: Unpack[_When]) -> Reply:
+        """Put back the newest snapshot at least `steps` updates old (default 100), else the oldest."""
+        given = None if steps is None else scalar_argument(steps, "steps")
+        return self._change(protocol.Rewind(steps=given), options)
+
     def do(self, name: str, **options: Unpack[_When]) -> Reply:
         """Have every rank call the function that the script declared as `name`."""
         return self._change(protocol.Do(action=protocol.action_name(name)), options)

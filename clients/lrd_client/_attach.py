@@ -12,6 +12,7 @@ from lrd.chain import Chain
 from lrd.protocol import run_name
 from lrd_client._actions.signals import check_main_thread
 from lrd_client._hook import Hook, hook_of
+from lrd_client._rescue.settings import Rescue, check_arguments
 from lrd_client._run import settings
 from lrd_client._run.arguments import checked, checked_chain
 from lrd_client._run.options import Options
@@ -35,6 +36,7 @@ def attach(
     manual: bool = False,
     actions: Mapping[str, Callable[[], object]] | None = None,
     stop_on: Iterable[int] = (),
+    rescue: Rescue | None = None,
 ) -> Hook:
     """Let `lrctl` and signal files change this optimizer's rate.
 
@@ -60,6 +62,7 @@ def attach(
         actions: Functions that `lrctl` may have `hook.run_actions()` call, by name. `lrctl save` and
             `lrctl stop` call "save", and `lrctl do NAME` any other.
         stop_on: Signals, such as `signal.SIGTERM`, that make all ranks save and set `hook.should_stop`.
+        rescue: A `Rescue(model)`, to skip non-finite updates and rewind after a divergence.
 
     Raises:
         lrd.Refused: An argument is bad. The optimizer, and any hook it has, are as they were.
@@ -77,7 +80,9 @@ def attach(
         replay=replay,
         actions=actions,
         stop_on=stop_on,
+        rescue=rescue,
     )
+    check_arguments(given["rescue"], given["replay"], manual=manual)
     if given["stop_on"]:
         check_main_thread()
     chain_file = plain(os.fspath(chain)) if isinstance(chain, str | os.PathLike) else None
@@ -95,6 +100,7 @@ def attach(
         replay=given["replay"],
         stop_on=given["stop_on"] or (),
         endpoint=_endpoint(),
+        rescue=given["rescue"],
         fresh=bool(given["fresh"]),
         script=earlier._options.script if earlier else settings.given(members),
     )

@@ -9,6 +9,7 @@ from lrd._text import quoted
 from lrd.chain import Chain, Plateau
 from lrd_client._attach import attach
 from lrd_client._hook import Hook
+from lrd_client._rescue.settings import Rescue
 from lrd_client._run.arguments import CHECKS, checked, checked_chain
 from lrd_client._torch.members import members_of
 
@@ -26,6 +27,7 @@ class Keywords(TypedDict, total=False):
     replay: str | os.PathLike[str] | None
     actions: Mapping[str, Callable[[], object]] | None
     stop_on: Iterable[int]
+    rescue: Rescue | bool | None
 
 
 class BaseCallback:
@@ -42,7 +44,9 @@ class BaseCallback:
     ) -> None:
         for name in keywords.keys() - CHECKS.keys():
             raise TypeError(f"unknown keyword {name!r}. {suggest(name, ['monitor', *CHECKS])}")
-        if stop_on := checked(**keywords).get("stop_on"):
+        if stop_on := checked(
+            **(keywords | {"rescue": None} if keywords.get("rescue") is True else keywords)
+        ).get("stop_on"):
             keywords["stop_on"] = stop_on
         self._chain = checked_chain(chain)
         self._monitor = _checked_monitor(monitor, self._chain)
@@ -65,6 +69,7 @@ class BaseCallback:
         steps_per_epoch: int | None,
         total_steps: int | None,
         actions: Mapping[str, Callable[[], object]],
+        model: Any,
     ) -> Hook:
         """Attach. The framework's numbers count only where neither the keywords nor the chain give one."""
         try:
@@ -74,6 +79,8 @@ class BaseCallback:
         known = {"start_step": start_step, "steps_per_epoch": steps_per_epoch, "total_steps": total_steps}
         defaults = {name: value for name, value in known.items() if getattr(self._chain, name, None) is None}
         keywords: dict[str, Any] = defaults | self._keywords
+        if keywords.get("rescue") is True:
+            keywords["rescue"] = Rescue(model)
         keywords["actions"] = {**actions, **keywords.get("actions", {})}
         self._hook, self._reported = attach(optimizer, self._chain, **keywords), ()
         self._hook._actions.show(runs_actions=True, reads_should_stop=True)

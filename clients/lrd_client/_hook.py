@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, Self, SupportsFloat, Unpack
 
 import torch
+from msgspec.structs import replace
 
 from lrd import protocol
 from lrd._errors import Refused
@@ -29,6 +30,9 @@ from lrd_client._health.transit import scalar
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.join import CatchUp
+from lrd_client._rescue.rescuer import Rescuer
+from lrd_client._rescue.script import Script
+from lrd_client._rescue.settings import unsupported
 from lrd_client._run import resume
 from lrd_client._run.calls import OwnCommand
 from lrd_client._run.opening import Opening
@@ -81,6 +85,9 @@ class Hook(Acting, Recording):
         self._actions = Actions(functions, lambda: self._stepper.step, self._stepper.alert)
         self._framework: tuple[str, Callable[[], int]] | None = None
         self._undo: list[Callable[[], object]] = []
+        self._rescuer: Rescuer | None = None
+        if options.rescue is not None:
+            self._rescuer = Rescuer(options.rescue, members, self._ranks, self._stepper, self._actions)
 
         stored = (resume.read_saved(carrier.stored) for carrier in self._attachment.carriers)
         saved = earlier._present() if earlier else next(filter(None, stored), None)
@@ -89,6 +96,7 @@ class Hook(Acting, Recording):
         options.baseline(
             state.base, list(state.ratios), Progress()
         )  # refuse before an earlier hook is closed
+        Script(options.replay, state.step)  # which may refuse too
         if earlier is not None:
             earlier._let_go()
         for member in members[1:]:
@@ -97,6 +105,9 @@ class Hook(Acting, Recording):
         self._begin(state, opening, earlier._session if earlier else None)
         distributed_checkpoint.prepare()
         self._attachment.install(self._stepper, self._stamp, self._on_load)
+        if self._rescuer is not None:
+            self._rescuer.install()
+            vars(self)["record"] = self._rescuer.recording(self.record)
         for optimizer in (member.holder() for member in members):
             _open[id(optimizer)] = self
             self._undo.append(weakref.finalize(optimizer, self._close_unasked).detach)
@@ -154,6 +165,8 @@ class Hook(Acting, Recording):
 
     def before_step(self) -> None:
         """Set the rates for an update that runs no step hooks, such as a CUDA graph's `replay()`."""
+        if self._rescuer is not None:
+            raise unsupported("before_step(), since an update that runs no step hooks cannot be skipped")
         if not (self._closed or self._attachment.follows_an_engine):
             self._stepper.before_manual_step()
 
@@ -200,6 +213,8 @@ class Hook(Acting, Recording):
     # What makes a hook a member of torch's `Join([model, hook])`.
 
     def join_hook(self, **kwargs: Any) -> Any:
+        if self._rescuer is not None:
+            raise unsupported("Join, under which a rank that has run out of input would miss a rewind")
         self._actions.refuse_join()
         return CatchUp(self)
 
@@ -267,7 +282,8 @@ class Hook(Acting, Recording):
         if self._stepper.planner.count_groups():
             self._stepper.alert()
         sharded = hasattr(optimizer, "consolidate_state_dict")  # each rank would count other parameters
-        return self._session.state(None if sharded else own_counter(optimizer))
+        rescue = self._rescuer and self._rescuer.state()  # first, since it may add to the record
+        return replace(self._session.state(None if sharded else own_counter(optimizer)), rescue=rescue)
 
     def _stamp(self, index: int, groups: list[dict[str, Any]]) -> None:
         """Put the state into copies of an optimizer's groups. Only the first optimizer carries it."""
@@ -308,6 +324,9 @@ class Hook(Acting, Recording):
         session.publish(framework=self._framework)
         self._session, self._recorder = session, session.recorder
         self._stepper.begin(session)
+        if self._rescuer is not None:
+            self._rescuer.begin(session, state.step, state.rescue, self._options.replay)
+            opening.rescue = self._rescuer.describe
         for other in open_hooks():
             if other is not self and other._name == state.name and other._pid == self._pid:
                 log.warning(
@@ -339,3 +358,5 @@ class Hook(Acting, Recording):
         self._attachment.remove(lambda: checkpoint.encode(self._present()))
         self._stepper.let_go()
         self._actions.close()
+        if self._rescuer is not None:
+            self._rescuer.close()

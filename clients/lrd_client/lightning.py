@@ -100,6 +100,7 @@ class LrdCallback(BaseCallback, _Callback):
             steps_per_epoch=steps_per_epoch,
             total_steps=total_steps,
             actions=lightning_means.functions(trainer),
+            model=trainer.model,
         )
         hook._show_step_of("Lightning", lambda: trainer.global_step)
         self._steps_seen, self._log_due, self._held_back = hook.step_count, False, []

@@ -94,6 +94,7 @@ class LrdCallback(BaseCallback, TrainerCallback):
             steps_per_epoch=math.ceil(batches / args.gradient_accumulation_steps) or None,
             total_steps=state.max_steps,
             actions={} if trainer is None else transformers_means.functions(trainer),
+            model=kwargs.get("model") if trainer is None else trainer.model_wrapped,
         )
         self._listen_to(trainer)
         hook._show_step_of("transformers", lambda: state.global_step)

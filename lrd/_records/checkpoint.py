@@ -73,6 +73,7 @@ class SavedState(_Header, frozen=True):
     units: dict[str, int] = {}  # steps_per_epoch and total_steps, where they were given
     agenda: Agenda | None = None
     calls: SavedCalls | None = None
+    rescue: dict[str, Any] | None = None  # read apart, as the detector is
 
 
 def encode(state: SavedState) -> str:

@@ -11,11 +11,12 @@ from msgspec import Struct
 from lrd._errors import Refused
 from lrd._files import read_regular
 from lrd._text import decode, plain
-from lrd.protocol import Change, Override
+from lrd.protocol import Change, Mend, Override
 
 FORMAT = "lrd-export"
 VERSION = 1
 WITH_RAMP_BACK = 2  # only a file that holds one gets this version: release 0.1.0 would skip the ramp
+WITH_RESCUE = 3  # likewise: an older release would make the updates that were skipped or rewound
 _MAX_BYTES = 2**28
 _REMEDY = "Give the file that `lrctl export` printed."
 
@@ -25,6 +26,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
     put: tuple[Override, ...] = ()
     drop: tuple[str, ...] = ()
     cut: float | None = None
+    mends: tuple[Mend, ...] = ()
 
 
 class _Header(Struct, frozen=True):
@@ -42,9 +44,9 @@ class Export(_Header, frozen=True):
 
 def export(run: str, lineage: str, steps: int, timeline: Sequence[Change]) -> Export:
     changes = tuple(
-        Step(change.step, change.put, tuple(drop.id for drop in change.drop), change.cut)
+        Step(change.step, change.put, tuple(drop.id for drop in change.drop), change.cut, change.mends)
         for change in timeline
-        if change.put or change.drop or change.cut is not None
+        if change.put or change.drop or change.mends or change.cut is not None
     )
     first_step = timeline[0].step if timeline and timeline[0].summary else 0
     return Export(FORMAT, _version_for(changes), run, lineage, first_step, steps, changes)
@@ -56,7 +58,7 @@ def read_export(path: Path) -> Export:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise Refused("it is not an export", _REMEDY)
-        _check_version(header.version, WITH_RAMP_BACK)
+        _check_version(header.version, WITH_RESCUE)
         record = msgspec.json.decode(text, type=Export, strict=False)
         _check_version(header.version, _version_for(record.changes))
         _check(record.changes)
@@ -68,6 +70,8 @@ def read_export(path: Path) -> Export:
 
 
 def _version_for(changes: Sequence[Step]) -> int:
+    if any(change.mends for change in changes):
+        return WITH_RESCUE
     ramps = any(override.leaving for change in changes for override in change.put)
     return WITH_RAMP_BACK if ramps else VERSION
 
@@ -81,6 +85,9 @@ def _check_version(version: int, known: int) -> None:
 def _check(changes: Sequence[Step]) -> None:
     if any(first.step > second.step for first, second in pairwise(changes)):
         raise Refused("its changes are not in order of step", _REMEDY)
+    rewinds = [mend for change in changes for mend in change.mends if mend.kind == "rewound"]
+    if any(not 0 <= mend.to_step <= mend.step for mend in rewinds):
+        raise Refused("one of its rewinds is damaged", _REMEDY)
     for change in changes:
         if not 0 <= (change.cut or 0) <= 1 or not all(map(is_sound, change.put)):
             raise Refused(f"the change at step {change.step:,} is damaged", _REMEDY)

@@ -65,9 +65,9 @@ def due_step(agenda: Agenda) -> float:
     return min(map(_step_of, agenda.ahead), default=math.inf)
 
 
-def first_due(agenda: Agenda, step: int) -> Action | None:
+def first_due(agenda: Agenda, step: int, *, rewinds: bool = True, others: bool = True) -> Action | None:
     """A stop comes last, so that it cuts off nothing that is due with it."""
-    due = (action for action in agenda.ahead if _step_of(action) <= step)
+    due = (a for a in agenda.ahead if _step_of(a) <= step and (rewinds if a.name == "rewind" else others))
     return min(due, key=lambda action: action.name == "stop", default=None)
 
 
@@ -104,6 +104,12 @@ def check_able(abilities: Abilities, action: Action) -> None:
     """Refuse an action that the script cannot carry out, with the lines that it lacks."""
     if abilities.obstacle is not None:
         raise Refused(*abilities.obstacle)
+    if action.name == "rewind" and not abilities.rewinds:
+        raise Refused(
+            "the script keeps no snapshots to rewind to",
+            "Attach with `rescue=Rescue(model)`, or with `Rescue(model, automatic=False)` for rewinds by "
+            "hand alone. On a callback, pass `rescue=True`.",
+        )
     stops, name = action.name == "stop", function_of(action)
     loop = "`hook.run_actions()`" + " and `if hook.should_stop: break`" * stops
     in_loop = f"end each pass of the training loop with {loop}"
@@ -124,7 +130,7 @@ def function_of(action: Action) -> str | None:
     """The name of the script's function that it calls, if any."""
     if action.name == "stop":
         return "save" if action.save else None
-    return None if action.name in ("pause", "unpause") else action.name
+    return None if action.name in ("pause", "unpause", "rewind") else action.name
 
 
 def _step_of(action: Action) -> float:

@@ -14,7 +14,7 @@ from lrd._steering import guard, own, ramp_back, stack
 from lrd._steering.plan import Baseline, Plan
 from lrd._steering.stack import Rates
 from lrd.chain._door import Schedule
-from lrd.protocol import Call, Change, Drop, Override, encode, maker_of, refusing_drop
+from lrd.protocol import Call, Change, Drop, Mend, Override, encode, maker_of, refusing_drop
 
 
 class HeldOverrides:
@@ -148,6 +148,12 @@ class HeldOverrides:
         self.head, self.committed, self._committed_cut = change.id, dict(self.held), cut
         self._running = {override.id for override in acting}
         self._drops, self._adopted = [], False
+        return change
+
+    def note(self, mend: Mend, step: int, salt: str) -> Change:
+        """A change that leaves the stack alone. `step` is the last update's."""
+        change = Change(change_id(salt, self.head, mend.step), self.head, step, mends=(mend,))
+        self.head = change.id
         return change
 
     def _take(self, override: Override, step: int) -> None:

@@ -26,6 +26,7 @@ _COMMANDS = {
         "stop": ("actions", "Save, and end the run."),
         "pause": ("actions", "Hold the run between two updates."),
         "unpause": ("actions", "Let a paused run go on."),
+        "rewind": ("actions", "Put back the weights of some steps ago."),
         "do": ("actions", "Call one of the script's functions, such as eval."),
     },
     "Look": {

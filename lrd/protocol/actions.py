@@ -7,7 +7,8 @@ from msgspec import Struct
 from lrd.protocol.terms import Via, checked_name
 
 MAX_ACTIONS = 64  # that a script may declare, and that may lie ahead of a run
-BUILT_IN_ACTIONS = ("stop", "pause", "unpause")  # no function of the script may have these names
+BUILT_IN_ACTIONS = ("stop", "pause", "unpause", "rewind")  # no function of the script may have these names
+REWIND_STEPS = 100
 
 ActionState = Literal["running", "done", "failed", "refused", "cancelled"]
 
@@ -32,6 +33,7 @@ class Action(Struct, frozen=True, omit_defaults=True):
     seconds: float | None = None  # how long a pause lasts
     author: str | None = None
     reason: str | None = None
+    steps: int = REWIND_STEPS  # how old a rewind's snapshot is to be, at least
 
     @property
     def has_step(self) -> bool:
@@ -49,6 +51,7 @@ class ActionReport(Struct, frozen=True, omit_defaults=True):
     trouble: str | None = None  # why it is not done, or not yet
     remedy: str = ""
     inherited: bool = False  # it comes from a checkpoint, and happened in an earlier process
+    to_step: int | None = None  # of a rewind
 
 
 class Agenda(Struct, frozen=True, omit_defaults=True):
@@ -67,6 +70,7 @@ class Abilities(Struct, frozen=True, omit_defaults=True):
     runs_actions: bool | None = False
     reads_should_stop: bool | None = False
     obstacle: tuple[str, str] | None = None  # why it can carry out none: cause and remedy
+    rewinds: bool = False
 
 
 class ActionStatus(Struct, frozen=True):

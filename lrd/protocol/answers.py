@@ -28,6 +28,7 @@ class Reply(Struct, frozen=True):
     remedy: str | None = None
     action: str | None = None
     result: str | None = None  # what rank 0's function returned
+    to_step: int | None = None  # the snapshot that a rewind went back to
 
 
 class GroupStatus(Struct, frozen=True):
@@ -76,6 +77,7 @@ class Status(Struct, frozen=True):
     metrics: dict[str, float | None] = {}  # each recorded name's latest value
     health_message: str | None = None  # while it is in trouble: the numbers, and what to try
     actions: list[ActionStatus] = []  # those running or coming
+    snapshots: list[int] = []  # the steps that a rescue can rewind to, oldest first
 
 
 class RunSummary(Struct, frozen=True):
@@ -111,6 +113,7 @@ class Event(Struct, frozen=True):
     action: str | None = None
     result: str | None = None
     seconds: float | None = None  # how long the action ran
+    to_step: int | None = None  # of a rewind
 
 
 class Mark(Struct, frozen=True):

@@ -18,6 +18,7 @@ CAPABILITIES: tuple[str, ...] = (
     "times_and_shares",
     "ramp_back",
     "own_changes",
+    "rescue",
 )
 _DAEMONS_ALONE = ("times_and_shares",)  # a trainer only ever gets steps and rates
 _IN_WORDS = {

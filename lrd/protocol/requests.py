@@ -142,6 +142,13 @@ class Unpause(Act, tag="unpause"):
     pass
 
 
+class Rewind(Act, tag="rewind", kw_only=True):
+    steps: int | float | str | None = None
+
+    def needs(self) -> tuple[str, ...]:
+        return ("rescue",)
+
+
 class Do(Act, tag="do", kw_only=True):
     action: str
 
@@ -202,7 +209,7 @@ class Forget(Question, tag="forget"):
 
 
 AnyTimed: TypeAlias = Set | Scale | Cooldown | Follow
-AnyAct: TypeAlias = Save | Stop | Pause | Unpause | Do
+AnyAct: TypeAlias = Save | Stop | Pause | Unpause | Rewind | Do
 AnyCommand: TypeAlias = AnyTimed | Undo | Clear | UndoOver | ClearOver | AnyAct
 AnyQuestion: TypeAlias = (
     Ping | GetStatus | GetRuns | GetHistory | GetPath | GetCurve | GetExport | GetOutlets | Forget | Note

@@ -45,6 +45,9 @@ EventName = Literal[
     # What became of an action
     "done",
     "failed",
+    # What a rescue did
+    "skipped",
+    "rewound",
     # Its health
     HealthEvent,
 ]

@@ -66,6 +66,27 @@ class Drop(Struct, frozen=True):
     refusal: tuple[str, str] | None = None  # `message` as cause and remedy
 
 
+class Mend(Struct, frozen=True, omit_defaults=True):
+    """Something that a rescue did to the weights, or that it concluded."""
+
+    kind: Literal["skipped", "withheld", "judged", "rewound"]
+    step: int  # the update's; for a rewind, the number of updates made
+    to_step: int = 0  # the snapshot's
+    passes: int = 0  # that a GradScaler had left out since the last update
+    late: bool = False  # the snapshot was taken after the next forward pass, at the start of a session
+    optimizer: int | None = None  # the first that was skipped, if others had stepped already
+    message: str = ""
+
+    @property
+    def event(self) -> Literal["skipped", "rewound"] | None:
+        """Its name in the history. Withheld updates are summed up there by the `judged` that follows."""
+        return None if self.kind == "withheld" else "rewound" if self.kind == "rewound" else "skipped"
+
+    @property
+    def text(self) -> str:
+        return f"back to step {self.to_step:,}: " * (self.kind == "rewound") + self.message
+
+
 class Change(Struct, frozen=True, omit_defaults=True):
     """What one update changed in the stack. Parents link the changes that a set of weights has seen."""
 
@@ -82,6 +103,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
     clamped: bool = False
     time: float = 0.0
     summary: bool = False  # stands for earlier changes that this daemon never saw
+    mends: tuple[Mend, ...] = ()
 
 
 class Point(Struct, frozen=True):
@@ -155,6 +177,7 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     abilities: Abilities | None = None
     pause_left: float | None = None  # seconds until a pause ends by itself
     pace: float | None = None  # seconds an update lately; 0 until that is known. Release 0.1.0 sends none
+    snapshots: tuple[int, ...] = ()  # the steps that a rescue can rewind to
 
 
 class Process(Struct, frozen=True):

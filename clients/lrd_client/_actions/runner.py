@@ -80,6 +80,7 @@ class Actions:
         self._asked: tuple[Action, ...] = ()
         self._announced: tuple[Action, ...] | None = None  # None until a session's first plan
         self._listener: Listener | None = None
+        self._rewind: Callable[[int], int] | None = None
         self._heard: Snapshot | None = None  # the last one passed on between updates
         self._signed_in = self._signal_passed = False
 
@@ -106,13 +107,24 @@ class Actions:
         self.notice.abilities = replace(self.notice.abilities, **abilities)
         self._wake()
 
+    def offer_rewinds(self, rewind: Callable[[int], int]) -> None:
+        """`rewind` takes how many steps to go back at least, and returns the snapshot's step."""
+        self._rewind = rewind
+        self.show(rewinds=True)
+
+    def run_rewinds(self) -> bool:
+        """As an update ends, when no gradient is half accumulated. True if one was due."""
+        if self._host is None or not self.notice.agenda.ahead or self.busy:
+            return False
+        return self._run_due(self._host, others=False)
+
     def refuse_join(self) -> None:
         if self._listener is not None:
             raise Refused(f"stop_on= cannot work: {_JOIN[0]}", f"Leave stop_on out. Or: {_JOIN[1]}")
         self.show(obstacle=_JOIN)
 
     def close(self) -> None:
-        self._host, self._functions = None, {}  # they may hold the model
+        self._host, self._functions, self._rewind = None, {}, None  # they may hold the model
         if self._listener is not None:
             self._listener.close()
 
@@ -193,8 +205,15 @@ class Actions:
             self._set_pause(host, None)
             self.due = min(self.due, agenda.due_step(self.notice.agenda))
 
-    def _run_due(self, host: Host) -> None:
-        while self._host and (action := agenda.first_due(self.notice.agenda, step := self._read_step())):
+    def _run_due(self, host: Host, *, others: bool = True) -> bool:
+        ran = False
+        while self._host:
+            # A rewind waits for the end of an update, unless none is coming or the script has no rescue.
+            rewinds = not others or self.notice.pause_ends is not None or self._rewind is None
+            step = self._read_step()
+            if (action := agenda.first_due(self.notice.agenda, step, rewinds=rewinds, others=others)) is None:
+                break
+            ran = True
             try:
                 # It has got here, and a stop that the script has no eye for still saves.
                 agenda.check_able(replace(self.notice.abilities, reads_should_stop=True), action)
@@ -202,6 +221,7 @@ class Actions:
                 self._report(host, agenda.refusal(action, step, refusal))
             else:
                 self._carry_out(host, action, step)
+        return ran
 
     def _carry_out(self, host: Host, action: Action, step: int) -> None:
         running, began = ActionReport(action, "running", step), time.monotonic()
@@ -221,6 +241,9 @@ class Actions:
         if action.name == "unpause":
             host.hurry()
         function, began = self._functions[name] if name else _nothing, time.monotonic()
+        went_to: list[int] = []
+        if action.name == "rewind":
+            function = partial(self._go_back, action.steps, went_to)
         try:
             outcome = perform(function, host.circle, action.id, step, tell)
         except BaseException as error:  # such as a Ctrl-C while it waits for the other ranks
@@ -228,10 +251,18 @@ class Actions:
             raise
         outcome = self._take_effect(host, action, outcome)
         if agenda.state_of(self.notice.agenda, action.id) == "running":
-            ending = {"seconds": time.monotonic() - began, **outcome._asdict()}
+            ending = {
+                "seconds": time.monotonic() - began,
+                "to_step": next(iter(went_to), None),
+                **outcome._asdict(),
+            }
             self._report(host, replace(running, state="failed" if outcome.trouble else "done", **ending))
         if self.should_stop:  # the process is about to exit
             self._await_journal(host)
+
+    def _go_back(self, steps: int, went_to: list[int]) -> None:
+        assert self._rewind is not None
+        went_to.append(self._rewind(steps))
 
     def _take_effect(self, host: Host, action: Action, outcome: Outcome) -> Outcome:
         failed = outcome.trouble is not None

@@ -38,6 +38,7 @@ class EMA:
     """
 
     _follower: StepFollower | None = None  # a pickle or a copy has none
+    _resting = False  # a rescue has skipped this update, or has just rewound
 
     def __init__(
         self, model: nn.Module, decay: float, warmup: bool = False, *, optimizer: Any = None
@@ -70,10 +71,15 @@ class EMA:
             )
         if members is not None:
             self._follow(members)
+        averaged.living.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         self._end_open_step()
-        return {name: value for name, value in vars(self).items() if name != "_follower"}
+        return {name: value for name, value in vars(self).items() if name not in ("_follower", "_resting")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        averaged.living.add(self)
 
     def update(self) -> None:
         """Fold the model's present weights into the average."""
@@ -87,7 +93,7 @@ class EMA:
     def _fold(self) -> None:
         if self._applied:
             raise Refused("the EMA cannot be updated inside `with ema.applied()`", "Train outside the block.")
-        if self._is_held():
+        if self._resting or self._is_held():
             return
         count = self._updates + 1
         decay = min(self._decay, count / (count + 9)) if self._warmup else self._decay
@@ -149,6 +155,14 @@ class EMA:
         for name, values in state["averages"].items():
             overwrite(self._averages[name], values)
         self._updates, self._mass = state["updates"], state["mass"]
+
+    def _whole_state(self) -> dict[str, Any]:
+        return {"updates": self._updates, "mass": self._mass, "averages": dict(self._averages)}
+
+    def _go_back(self, state: dict[str, Any] | None) -> None:
+        """To what `_whole_state` gave. With None it starts anew."""
+        self._updates, self._mass = (state["updates"], state["mass"]) if state else (0, 0.0)
+        self._averages |= state["averages"] if state else {}
 
     def _tensors(self) -> dict[str, Tensor]:
         """The model's tensors by name, each with an average that fits it.

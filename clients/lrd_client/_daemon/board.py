@@ -75,6 +75,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     ranks: int = 1
     missing_ranks: tuple[int, ...] = ()
     framework: tuple[str, Callable[[], int]] | None = None  # its name, and a way to read its own step
+    snapshots: tuple[int, ...] = ()  # a rescue's, by step
 
 
 class Board:

@@ -142,6 +142,7 @@ class Reporter:
             step_seconds=self._board.pace.seconds or self._first_guess,
             pace=self._board.pace.seconds,
             ranks=standing.ranks,
+            snapshots=standing.snapshots,
             missing_ranks=standing.missing_ranks,
             framework=framework and framework[0],
             framework_step=framework and framework[1](),

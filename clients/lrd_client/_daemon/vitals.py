@@ -65,6 +65,12 @@ class Vitals:
         with self._caught_up():
             self._detector, self.verdict = detector.copy(), (detector.health, self.verdict[1])
 
+    def tell(self, alarm: Alarm) -> None:
+        """Trouble that a rescue has seen in the gradients, unless the loss has shown it already."""
+        with self._caught_up():
+            if self._detector.health != alarm.event:
+                self._tell(alarm)
+
     def state(self) -> SavedHealth | None:
         detector = self.snapshot()
         unsent = tuple(one for one in (*self.verdict[1], *self.stalls) if one.id not in self.sent)[-_KEPT:]

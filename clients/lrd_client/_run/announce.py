@@ -11,7 +11,13 @@ from lrd_client._run.options import Options
 
 
 def start(
-    name: str, step: int, rate: float, held: Sequence[Override], welcome: Snapshot | str, options: Options
+    name: str,
+    step: int,
+    rate: float,
+    held: Sequence[Override],
+    welcome: Snapshot | str,
+    options: Options,
+    rescue: str | None,
 ) -> None:
     """After the first update, made at `rate`. `welcome` is the daemon's answer, or why none came."""
     if options.replay is not None:
@@ -23,9 +29,21 @@ def start(
         contact = f"{welcome.removesuffix('.')}; training goes on, and signal file {path} needs a daemon"
     listed = ", ".join(_described(override, step) for override in sorted(held, key=height))
     log.info(
-        "run %s, from step %s: %s; rate %s, with %s",
-        *(name, f"{step:,}", contact, rate_text(rate), listed or "no override"),
+        "run %s, from step %s: %s; rate %s, with %s%s",
+        *(
+            name,
+            f"{step:,}",
+            contact,
+            rate_text(rate),
+            listed or "no override",
+            f"; {rescue}" if rescue else "",
+        ),
     )
+    if rescue and isinstance(welcome, Snapshot) and "rescue" not in welcome.capabilities:
+        log.warning(
+            "the daemon's lrd is too old for rescue. The run is still rescued, but its history and its "
+            "export will lack each skip and rewind. Upgrade lrd there, and restart the daemon."
+        )
     if options.replay is not None and step < options.replay.first_step:
         log.warning("the export lacks any changes made before step %s", f"{options.replay.first_step:,}")
 

@@ -14,6 +14,7 @@ from lrd.config import load_chain
 from lrd.protocol import run_name
 from lrd_client._actions.acting import checked_functions
 from lrd_client._actions.signals import checked_signals
+from lrd_client._rescue.settings import checked_rescue
 
 
 def checked(**arguments: Any) -> dict[str, Any]:
@@ -68,6 +69,7 @@ CHECKS: dict[str, Callable[[Any], object]] = {
     "signal_file": _signal_path,
     "actions": checked_functions,
     "stop_on": checked_signals,
+    "rescue": checked_rescue,
     "process_group": lambda value: value,  # only `attach` can tell, once the ranks have met
     "replay": lambda value: read_export(Path(value).expanduser()),
 }

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from lrd._records.checkpoint import Hearsay, SavedState
 from lrd._steering import endings
 from lrd._steering.held import HeldOverrides
-from lrd.protocol import Change, Snapshot
+from lrd.protocol import Change, Mend, Snapshot
 from lrd_client._daemon.board import Board, Committed
 from lrd_client._daemon.reporter import with_fastest_elsewhere
 
@@ -57,6 +57,13 @@ class Ledger:
         committed = Committed(held, self._lines, change.id, unsent, self.hearsay, change.revision)
         self._board.publish(plan=overrides.plan, committed=committed)
         return change
+
+    def note(self, overrides: HeldOverrides, mend: Mend, *, to_send: bool) -> None:
+        """What a rescue did is a change of its own, so that exports and rollbacks follow it."""
+        standing, step = self._board.standing, max(self._board.last[0], 0)
+        change = replace(overrides.note(mend, step, standing.token), time=time.time())
+        unsent = (*self.unsent(), change)[-_MAX_UNSENT:] if to_send else ()
+        self._board.publish(committed=replace(standing.committed, head=change.id, unsent=unsent))
 
     def _join(self, news: Hearsay) -> None:
         self.hearsay = replace(news, ended=endings.joined(self.hearsay.ended, news.ended))

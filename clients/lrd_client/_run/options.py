@@ -19,6 +19,7 @@ from lrd._steering.stack import ratios_of
 from lrd.chain import Chain
 from lrd.chain._door import Progress, to_data
 from lrd.protocol import encode
+from lrd_client._rescue.settings import Rescue
 from lrd_client._run.settings import Settings
 from lrd_client._torch.rates import Groups, base_rates, checked_rates
 
@@ -40,6 +41,7 @@ class Options:
     endpoint: Endpoint | Refused
     fresh: bool
     script: Settings  # what the optimizers were built with
+    rescue: Rescue | None = None
 
     @property
     def chain_digest(self) -> str | None:

@@ -14,7 +14,7 @@ from lrd._steering.aims import Layout
 from lrd._steering.held import HeldOverrides
 from lrd._steering.plan import Baseline, Plan
 from lrd.chain._door import Progress
-from lrd.protocol import Agenda, Call, Override, Snapshot
+from lrd.protocol import Agenda, Call, Mend, Override, Snapshot
 from lrd_client._actions.runner import Actions
 from lrd_client._daemon.board import Board, Committed, Origin, Standing, Stopwatch
 from lrd_client._daemon.connection import DaemonConnection
@@ -240,6 +240,18 @@ class Session:
         self._record(
             step, previous, rates, clamped=plan.steers and rates != plan.rates(step, beneath, clamp=False)
         )
+
+    def put_on_record(self, mend: Mend) -> None:
+        self._ledger.note(self._overrides, mend, to_send=self.leads and not self._options.replay)
+        if self.connection is not None:
+            self.connection.wake()
+
+    def obey_at_once(self, calls: tuple[Call, ...], step: int) -> None:
+        """For calls that every rank makes alike, just before the update at `step`."""
+        for call in calls if not self._options.replay else ():
+            self._overrides.obey(call, step)
+        self.is_stale = True
+        self._alert()
 
     def rebase(self, base: float, ratios: list[float]) -> None:
         self._amend_baseline(

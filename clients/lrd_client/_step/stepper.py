@@ -70,6 +70,11 @@ class Stepper:
         self._last_group: object = None
         self.alert()
 
+    @property
+    def call_depth(self) -> int:
+        """1 in a call of `step()` that is part of an update, 2 in its `super().step()`, and else 0."""
+        return 1 + self._nested if self._under_way in (_ROUTINE, _CALL) else 0
+
     def alert(self) -> None:
         """Make the next update look for news. Any thread may call it."""
         self._alerted = True

@@ -1,11 +1,34 @@
-"""Which weights hold an average at the moment, so that a checkpoint saved meanwhile gets a warning."""
+"""Which EMAs there are, for a rescue. And which weights hold an average at the moment, so that a checkpoint
+saved meanwhile gets a warning."""
 
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
+
+from torch import nn
 
 _applied: list[set[int]] = []  # for each open `with ema.applied()`, the ids of its model's parameters
+
+
+class Average(Protocol):
+    """What a rescue needs of an EMA."""
+
+    _model: nn.Module
+    _resting: bool
+
+    def _whole_state(self) -> dict[str, Any]: ...
+    def _go_back(self, state: dict[str, Any] | None) -> None: ...
+
+
+living = weakref.WeakSet[Average]()
+
+
+def of(model: nn.Module) -> list[Average]:
+    """The EMAs over any of its weights."""
+    weights = set(map(id, model.parameters())) if living else set()
+    return [average for average in living if not weights.isdisjoint(map(id, average._model.parameters()))]
 
 
 @contextmanager

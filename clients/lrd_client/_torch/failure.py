@@ -8,6 +8,10 @@ from typing import Any
 from lrd_client._torch.optimizers import step_frames
 
 
+class Skipped(Exception):
+    """Ends a `step()` that a rescue skips, and is caught around it. It is no failure. It holds the loss."""
+
+
 def on_failure(optimizer: Any, failed: Callable[[BaseException], None]) -> Callable[[], None]:
     """From a pre-hook: call `failed` if the `step()` that is under way raises. Returns the way to stop.
 
@@ -26,7 +30,7 @@ def on_failure(optimizer: Any, failed: Callable[[BaseException], None]) -> Calla
             sys.settrace(None)
 
     def trace(frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "exception" and sys.gettrace() is no_other_frame:
+        if event == "exception" and argument[0] is not Skipped and sys.gettrace() is no_other_frame:
             stop()
             failed(argument[1])
         return trace if sys.gettrace() is no_other_frame else None

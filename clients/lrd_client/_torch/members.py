@@ -28,7 +28,18 @@ class Member:
         self.name = name  # None for an optimizer that was passed by itself
         self.holder, self.stepped = weakref.ref(holder), weakref.ref(stepped)
         self.engine_optimizer = None if engine_optimizer is None else weakref.ref(engine_optimizer)
+        self.wrappers: list[weakref.ref[Any]] = []  # around `holder`, if they are optimizers too
         self._live = LiveGroups() if LiveGroups.needed_for(holder) else None
+
+    def layers(self) -> list[Any]:
+        """All that may hold optimizer state, wrappers and ZeroRedundancyOptimizer's shard included."""
+        holder = self.holder()
+        return [
+            *(wrapper() for wrapper in self.wrappers),
+            holder,
+            self.stepped(),
+            getattr(holder, "optim", None),
+        ]
 
     @property
     def saved_groups(self) -> list[dict[str, Any]]:
@@ -161,7 +172,9 @@ def _member(thing: Any, name: str | None, manual: bool) -> Member:
     if isinstance(base, Optimizer) and base.param_groups is stepped.param_groups:
         stepped = base
     outermost = next((layer for layer in wrappers if not deepspeed.is_engine(layer)), None)
-    return Member(_named(name, holder), holder, stepped, outermost or (holder if wrappers else None))
+    member = Member(_named(name, holder), holder, stepped, outermost or (holder if wrappers else None))
+    member.wrappers = [weakref.ref(layer) for layer in layers[:-1] if hasattr(layer, "__weakref__")]
+    return member
 
 
 def _layers(thing: Any) -> Iterator[Any]:

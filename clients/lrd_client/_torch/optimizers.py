@@ -13,10 +13,14 @@ _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 _FAKE_STEPS = ("_init_optim_state", "init_optim_state")  # torch's, and torchtitan's
 
 
-def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
-    """An earlier hook may step a scheduler, which must not see an override."""
+def register_first_post_hook(
+    optimizer: Optimizer, hook: Callable[..., None], behind: int = 0
+) -> RemovableHandle:
+    """An earlier hook may step a scheduler, which must not see an override. `behind` hooks stay ahead."""
     handle = optimizer.register_step_post_hook(hook)
-    cast(Any, optimizer._optimizer_step_post_hooks).move_to_end(handle.id, last=False)
+    hooks = cast(Any, optimizer._optimizer_step_post_hooks)
+    for key in handle.id, *reversed(list(hooks)[:behind]):
+        hooks.move_to_end(key, last=False)
     return handle
 
 

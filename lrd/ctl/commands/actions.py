@@ -102,6 +102,19 @@ def unpause(control: Control, **options: Any) -> Reply:
     return control.unpause(**options)
 
 
+@_action("rewind", click.option("--steps", metavar="N", help="At least this far back.  [default: 100]"), _AT)
+def rewind(control: Control, **options: Any) -> Reply:
+    """Put back the weights, buffers, optimizer state and EMA of a snapshot in the trainer's memory.
+
+    It takes the newest that is old enough, else the oldest. `lrctl status` lists them. The step, the schedule
+    and the data go on. The script needs attach(rescue=Rescue(model)).
+
+    \b
+      lrctl rewind --steps 300 --reason "the new shard was broken"
+    """
+    return control.rewind(**options)
+
+
 @_action("do", click.argument("name"), _AT)
 def do(control: Control, name: str, **options: Any) -> Reply:
     """Have every rank call the function that the script gave attach(actions=...) as NAME.

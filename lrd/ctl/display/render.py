@@ -20,6 +20,7 @@ NO_RUNS = "No run has made an update yet."
 _STYLES = {
     **dict.fromkeys(("running", "applied", "active", "recovered", "done"), "green"),
     **dict.fromkeys(("pending", "scheduled", "outranked", "accepted", "spike", "paused"), "yellow"),
+    **dict.fromkeys(("skipped", "rewound"), "blue"),
     **dict.fromkeys(("lost", "refused", "failed", "diverged", "non_finite", "stalled"), "red"),
 }
 
@@ -156,6 +157,7 @@ def status_page(status: Status) -> Group:
         *alarm(status),
         *_figures(status, width),
         text(f"{'lr':{width}}{rate_text(status.lr)} from {status.source}"),
+        *_snapshots(status),
         "",
         chain(status),
     ]
@@ -240,6 +242,15 @@ def history_table(events: Sequence[Event]) -> Table:
 
 def _state(run: vitals.Run) -> Text:
     return Text(", ").join(word(one) for one in (vitals.state(run), vitals.trouble(run)) if one)
+
+
+def _snapshots(status: Status) -> list[Text]:
+    if not (steps := status.snapshots):
+        return []
+    listed = ", ".join(f"{step:,}" for step in steps)
+    return [
+        text(f"can rewind up to {max(status.step - steps[0], 0):,} steps, to a snapshot at step {listed}")
+    ]
 
 
 def _figures(status: Status, width: int) -> list[Text]:

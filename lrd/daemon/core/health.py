@@ -13,7 +13,7 @@ from lrd._text import plain
 from lrd.daemon.core.run import Record, Run
 from lrd.protocol import Event, Facts, Finding, Health
 
-LANDMARKS = "resumed", "rewound", "spike", "diverged", "non_finite", "stalled", "recovered"
+LANDMARKS = "resumed", "skipped", "rewound", "spike", "diverged", "non_finite", "stalled", "recovered"
 _IDS_KEPT = 256  # more than a trainer sends again when it reconnects
 _FROZEN_SECONDS = 2.5  # a trainer reports every second
 

@@ -52,6 +52,7 @@ def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Sta
         framework=facts.framework,
         framework_step=facts.framework_step,
         actions=action_views.statuses(run, now),
+        snapshots=list(facts.snapshots) if record.state == "running" else [],
         health_message=record.troubles.get(health.of(record)),
         **_vitals(record, now),
     )

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from lrd import protocol
 from lrd._errors import Refused
+from lrd._positions import count
 from lrd._steering import agenda
 from lrd._steering.action_text import named_action
 from lrd._steering.held import past_step
@@ -51,6 +52,11 @@ def action_of(command: protocol.AnyAct) -> Action:
             action = named_action("pause", duration=given)
         case protocol.Unpause():
             action = named_action("unpause")
+        case protocol.Rewind():
+            action = named_action("rewind")
+            if command.steps is not None:
+                steps = count(command.steps, "--steps", least=0)
+                action = replace(action, steps=steps, text=f"rewind --steps {steps}")
         case protocol.Do():
             action = named_action(command.action)
         case _:

@@ -58,7 +58,10 @@ def final_reply(run: Run, report: ActionReport) -> Reply:
         return replace(reply, outcome="failed", message=text, error=text, cause=trouble, remedy=report.remedy)
     ranks = run.record.facts.ranks
     message = f"{action.text} done at step {report.step:,}" + f" on {ranks} ranks" * (ranks > 1)
-    if action.name == "pause":
+    if report.to_step is not None:
+        reply = replace(reply, to_step=report.to_step)
+        message += f": the weights are those of step {report.to_step:,} again"
+    elif action.name == "pause":
         message += f". To go on: lrctl unpause --run {run.name}"
     elif action.name != "unpause":
         message += f", in {span(report.seconds)}"
@@ -95,6 +98,8 @@ def doing(action: Action) -> str:
         return "saves and stops" if action.save else "stops without a save"
     if action.name == "pause":
         return "pauses" + (f" for {span(action.seconds)}" if action.seconds else "")
+    if action.name == "rewind":
+        return "rewinds"
     return "saves" if action.name == "save" else f"runs {action.name}"
 
 

@@ -1,0 +1,128 @@
+"""Carrying out the policy's orders, and putting each on record."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Protocol, assert_never
+
+from lrd._errors import LrdError
+from lrd._health.detector import Alarm
+from lrd.protocol import Action, Call, Mend, Override
+from lrd_client._actions.runner import Actions
+from lrd_client._daemon.board import Board
+from lrd_client._log import log
+from lrd_client._ranks.meeting import Circle
+from lrd_client._rescue import policy
+from lrd_client._rescue.snapshots import Snapshots
+
+_STOP_UPDATES = 1000  # for which a run that has given up waits for its script to stop
+
+
+class Host(Protocol):
+    """What a rescue needs of the session."""
+
+    shown_name: str
+    board: Board
+
+    @property
+    def leads(self) -> bool: ...
+    @property
+    def circle(self) -> Circle | None: ...
+    @property
+    def overrides(self) -> list[Override]: ...
+    def put_on_record(self, mend: Mend) -> None: ...
+    def obey_at_once(self, calls: tuple[Call, ...], step: int) -> None: ...
+    def warn(self, problem: str) -> None: ...
+
+
+class Effects:
+    """One session's. Every rank gets the same orders after the same update. The training thread uses it."""
+
+    def __init__(
+        self, host: Host, snapshots: Snapshots, actions: Actions, rewound: Callable[[], None]
+    ) -> None:
+        self.cut_at: int | None = None  # the step from which the latest `Scale` holds
+        self._host, self._snapshots, self._actions, self._rewound = host, snapshots, actions, rewound
+        self._late: set[int] = set()
+        self._unrecorded: list[Mend] = []
+        self._withheld = 0
+        self._gave_up: tuple[str, int] | None = None  # why, and the step from which to raise
+
+    @property
+    def holds_cut(self) -> bool:
+        return any(override.maker == "rescue" for override in self._host.overrides)
+
+    def take(self, step: int, keep: Sequence[int] | set[int], *, late: bool = False) -> None:
+        """`late` says that the next forward pass has been made, as it has when a session starts."""
+        self._snapshots.retain([other for other in keep if other != step])
+        self._snapshots.take(step)
+        self._late = self._late | {step} if late else self._late - {step}
+
+    def carry_out(self, orders: Sequence[policy.Order], keep: Sequence[int], step: int, passes: int) -> None:
+        """`step` updates are made, and a GradScaler has left out `passes` since."""
+        for order in orders:
+            match order:
+                case policy.Keep():
+                    self.take(step, keep)
+                case policy.Rewind():
+                    self.rewind(step, passes, *order)
+                case policy.Resume():
+                    updates, self._withheld = self._withheld, 0
+                    words = f"{updates} updates were withheld to judge the rewind: {order.why}"
+                    self.note(Mend("judged", max(step - 1, 0), message=words))
+                case policy.Scale():
+                    self.scale(step, *order)
+                case policy.NonFinite():
+                    self._host.board.vitals.tell(Alarm(step, "non_finite", order.why, step))
+                case policy.GiveUp():
+                    self._give_up(step, order.why)
+                case _:
+                    assert_never(order)
+
+    def rewind(self, step: int, passes: int, to_step: int, why: str) -> None:
+        self._snapshots.restore(to_step)
+        self._rewound()
+        self.note(Mend("rewound", step, to_step, passes, to_step in self._late, message=why))
+
+    def scale(self, step: int, factor: float, why: str) -> None:
+        """All ranks know of it already, so it need not wait for a decision."""
+        digest = hashlib.blake2b(f"{self._host.board.standing.token} {step}".encode(), digest_size=4)
+        key = f"rescue-{digest.hexdigest()}"
+        # Forced, since half of a rate that somebody else forced may still be above the guard's limit.
+        cut = Override(key, "socket", "scale", factor, 0, f"scale {factor:g}", force=True, reason=why)
+        self._host.obey_at_once((Call(key, None, ends=""), *[Call(key, cut)] * (factor < 1)), step)
+        self.cut_at = step
+
+    def note(self, mend: Mend) -> None:
+        self._unrecorded.append(mend)
+        self._withheld += mend.kind == "withheld"
+
+    def record(self) -> None:
+        """Between two calls of `step()`, so that nothing is printed ahead of the run's first line."""
+        host, steps = self._host, self._snapshots.steps
+        if steps != host.board.standing.snapshots:
+            host.board.publish(snapshots=steps)
+        while self._unrecorded:
+            host.put_on_record(mend := self._unrecorded.pop(0))
+            if mend.event and host.leads:
+                log.warning("%s: %s at step %s: %s", host.shown_name, mend.event, f"{mend.step:,}", mend.text)
+
+    def raise_if_over(self, step: int) -> None:
+        if self._gave_up is not None and step >= self._gave_up[1]:
+            raise LrdError(self._gave_up[0])
+
+    def try_again(self) -> None:
+        self._gave_up, self._withheld = None, 0
+
+    def _give_up(self, step: int, why: str) -> None:
+        actions = self._actions
+        abilities = actions.notice.abilities
+        text = (
+            f"rescue has given up on {self._host.shown_name} at step {step:,}: {why}. The model and the "
+            "optimizer are back at the last good snapshot. `lrctl history` lists what was tried."
+        )
+        self._gave_up = text, step + _STOP_UPDATES * bool(abilities.reads_should_stop)
+        if abilities.reads_should_stop and not abilities.runs_actions:
+            actions.should_stop = True
+        elif abilities.reads_should_stop and self._host.leads:
+            saves = "save" in abilities.functions
+            actions.ask(Action("", "stop", "stop", save=saves, regardless=True, reason="rescue has given up"))

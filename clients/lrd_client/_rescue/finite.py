@@ -1,0 +1,90 @@
+"""Asking whether tensors are finite, and keeping NaN out of a model's buffers. Only mending waits."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lrd_client._rescue.copies import local
+from lrd_client._torch.backup import overwrite
+
+_LOOK_EVERY = 100  # updates between looks for buffers that are new
+
+
+def magnitude(tensors: Iterable[Tensor]) -> Tensor | None:
+    """One number that is finite if they all are, and if their squares do not overflow, as Adam's would."""
+    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if type(tensor) is not Tensor:
+            tensor = local(tensor)
+        if tensor.is_sparse:
+            tensor = tensor._values()
+        kinds[tensor.device, tensor.dtype].append(tensor)
+    total = None
+    with torch.no_grad():
+        for (_, dtype), batch in kinds.items():  # a foreach call is fast only on tensors of one kind
+            norms = torch._foreach_norm(batch, dtype=torch.float32 if dtype is torch.float16 else None)
+            part = torch.stack(norms).sum().float()
+            total = part if total is None else total + part.to(total.device, non_blocking=True)
+    return total
+
+
+class Buffers:
+    """A model's floating-point buffers, as they last were finite. Only the training thread uses it.
+
+    A NaN batch poisons BatchNorm's statistics in the forward pass, before any update can be skipped.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._places: list[tuple[Any, str]] = []
+        self._kept: dict[tuple[int, str], Tensor] = {}
+        self._endless: set[tuple[int, str]] = set()  # such as a mask that holds -inf on purpose
+        self._until_look = 0
+        self.keep(self.copies())
+
+    def present(self) -> list[Tensor]:
+        return [local(buffer) for table, name in self._places if (buffer := table[name]) is not None]
+
+    def copies(self) -> dict[tuple[int, str], Tensor]:
+        """Pass them to `keep`, once they are known to be finite."""
+        self._until_look -= 1
+        if self._until_look < 0:
+            self._look()
+        keys = [(id(table), name) for table, name in self._places if table[name] is not None]
+        with torch.no_grad():
+            return dict(zip(keys, torch._foreach_mul(self.present(), 1), strict=True)) if keys else {}
+
+    def keep(self, copies: dict[tuple[int, str], Tensor]) -> None:
+        self._kept = copies
+
+    def mend(self, *, spoilt: bool) -> None:
+        """Put back those with NaN. An infinity may be meant, unless the batch was `spoilt`. It does wait."""
+        for table, name in self._places:
+            if (buffer := table[name]) is None or local(buffer).isfinite().all():
+                continue
+            kept = self._kept.get((id(table), name))
+            if (
+                kept is not None
+                and kept.shape == local(buffer).shape
+                and (spoilt or local(buffer).isnan().any())
+            ):
+                overwrite(local(buffer), kept)
+            else:
+                self._endless.add((id(table), name))
+        self._look()
+
+    def _look(self) -> None:
+        self._until_look, self._places = _LOOK_EVERY, []
+        for module in self._model.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is None or is_lazy(buffer) or buffer.is_meta or not buffer.is_floating_point():
+                    continue
+                key = id(module._buffers), name
+                if key not in self._kept and key not in self._endless and local(buffer).isinf().any():
+                    self._endless.add(key)
+                if key not in self._endless and buffer.layout == torch.strided:
+                    self._places.append((module._buffers, name))

@@ -1,0 +1,56 @@
+"""Which snapshots are kept, and which one to go back to. It knows their steps, and never sees a tensor."""
+
+from typing import NamedTuple
+
+from lrd._health.detector import Detector
+from lrd_client._rescue.usual import Usual
+
+_TRUST = 8  # calm updates that must follow a snapshot, since damage may take a few to show
+_SPREAD = 3  # each older gap is this many times as wide
+
+
+class Mark(NamedTuple):
+    """One snapshot, and how the run stood then."""
+
+    step: int
+    usual: Usual
+    detector: Detector
+
+
+class Marks(list[Mark]):
+    """Oldest first. The newest two lie `every` updates apart, and older ones ever further."""
+
+    def __init__(self, most: int, every: int) -> None:
+        self._most, self._every = most, every
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return tuple(mark.step for mark in self)
+
+    def is_due(self, step: int) -> bool:
+        return not self or step >= self[-1].step + self._every
+
+    def trusted(self, calm: int) -> Mark:
+        """The newest that calm updates have followed, if the run was last calm at the step `calm`."""
+        return self.at_or_before(calm - _TRUST)
+
+    def at_or_before(self, step: int) -> Mark:
+        """Else the oldest."""
+        return next((mark for mark in reversed(self) if mark.step <= step), self[0])
+
+    def add(self, mark: Mark, needed: Mark | None) -> None:
+        """To make room it drops another, but never `needed`."""
+        if len(self) >= self._most:
+            self.pop(self._least_useful(needed))
+        self.append(mark)
+
+    def drop_after(self, step: int) -> None:
+        self[:] = [mark for mark in self if mark.step <= step]
+
+    def _least_useful(self, needed: Mark | None) -> int:
+        gap = self._every
+        for index in range(len(self) - 2, 0, -1):
+            gap *= _SPREAD
+            if self[index].step - self[index - 1].step < gap and self[index] is not needed:
+                return index
+        return int(self[0] is needed)

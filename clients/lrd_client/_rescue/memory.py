@@ -1,0 +1,63 @@
+"""How much host memory snapshots take, and whether there is that much."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from lrd._errors import Refused
+
+_SHARE = 0.9  # of what is free; data loaders and checkpoints need some too
+_MEMINFO, _OWN_GROUPS, _GROUPS = Path("/proc/meminfo"), Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def size_text(size: float) -> str:
+    """
+    >>> size_text(1_234_567), size_text(5e10), size_text(80)
+    ('1.2 MB', '50.0 GB', '0.1 kB')
+    """
+    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if size >= pair[0]), (1e3, "kB"))
+    return f"{size / unit:,.1f} {name}"
+
+
+def check_room(each: int, snapshots: int, least: int) -> None:
+    """Refuse snapshots of `each` bytes that the kernel would later end the job for."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    here = max(int(ranks), 1) if ranks.isdecimal() else 1
+    free = min(_free(), default=None)
+    if free is None or (fitting := int(free * _SHARE // max(each * here, 1))) >= snapshots:
+        return
+    raise Refused(
+        f"rescue's {snapshots} snapshots need {size_text(each * snapshots * here)} of host memory"
+        + f" for the {here} ranks on this host" * (here > 1)
+        + f", and {size_text(max(free, 0))} is free",
+        f"Pass Rescue(model, snapshots={fitting}), or give the job more memory."
+        if fitting >= least
+        else "Give the job more memory, or leave rescue out.",
+    )
+
+
+def _free() -> Iterator[int]:
+    """By the host, and by each control group above this process, as SLURM and containers set them."""
+    with suppress(OSError, KeyError, ValueError):
+        yield _numbers(_MEMINFO)["MemAvailable:"] * 1024
+    with suppress(OSError, ValueError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers == "memory":
+                yield from _left(_GROUPS / "memory", path, "limit_in_bytes", "usage_in_bytes", "total_")
+            elif not controllers:
+                yield from _left(_GROUPS, path, "max", "current", "")
+
+
+def _left(root: Path, path: str, limit: str, used: str, prefix: str) -> Iterator[int]:
+    own = Path(path.lstrip("/"))
+    for folder in (root / part for part in (own, *own.parents)):
+        with suppress(OSError, KeyError, ValueError):  # a group with no limit says "max"
+            most, now = (int((folder / f"memory.{name}").read_text()) for name in (limit, used))
+            stat = _numbers(folder / "memory.stat")
+            yield most - now + stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"]
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,305 @@
+"""Every decision of a rescue. No torch, no I/O and no clock, so ranks that feed it alike act alike.
+
+After each update `Policy.decide` takes a `Reading`, and returns orders. It is in one of three states:
+
+    training ──trouble: keep the weights aside, rewind──► trial
+    trial ────the restored weights do well──────────────► training, at half the rate from the second time
+    trial ────they do badly too, so the data changed────► training, with whichever weights did better
+    training ──the tenth trouble in a row: rewind───────► over
+
+During a trial, updates are withheld. With them, a rate that is too high would spoil the restored weights at
+once, and would look like new data.
+
+Trouble is ten non-finite updates in a row, a few losses in a row far above the usual, or the detector's
+`diverged`. Time is counted in readings, because the step stands still while a GradScaler skips.
+"""
+
+import math
+from dataclasses import dataclass, field
+from statistics import fmean, median
+from typing import NamedTuple, TypeAlias
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lrd._health.detector import Detector
+from lrd_client._rescue.marks import Mark, Marks
+from lrd_client._rescue.usual import Usual
+
+NON_FINITE, HOPELESS = 10, 100  # updates in a row
+MOST_REWINDS = 10  # in a row, each soon after the last
+_HIGH = 4  # losses in a row
+_STALE = 2  # readings that may still be about the old weights: one is read late, and one recorded late
+_JUDGED, _LONGEST_TRIAL = 6, 30  # losses; and readings, for a script that records seldom
+_SOON, _CALM = 200, 40
+_FURTHER_BACK = 7  # by this rewind in a row the rate is hardly to blame, so the snapshot may be
+
+
+class Reading(NamedTuple):
+    """What one update showed, over all ranks."""
+
+    step: int
+    loss: float | None = None  # the mean of those recorded since the update before
+    norm: float | None = None
+    rate: float = 0.0
+    bad: bool = False  # a gradient was not finite, a GradScaler's overflow aside
+
+
+class Keep(NamedTuple):
+    """Take a snapshot now."""
+
+
+class Rewind(NamedTuple):
+    to_step: int
+    why: str
+
+
+class Resume(NamedTuple):
+    """A trial is over."""
+
+    why: str
+
+
+class Scale(NamedTuple):
+    """Rescue's override is to be this factor from now on. 1 ends it."""
+
+    factor: float
+    why: str
+
+
+class NonFinite(NamedTuple):
+    why: str
+
+
+class GiveUp(NamedTuple):
+    why: str
+
+
+Order: TypeAlias = Keep | Rewind | Resume | Scale | NonFinite | GiveUp
+
+
+class Memory(Struct, omit_defaults=True):
+    """The part of the policy that a checkpoint keeps."""
+
+    usual: Usual = Usual()
+    detector: Detector = msgspec.field(default_factory=Detector)
+    clock: int = 0  # readings so far
+    strikes: int = 0  # rewinds in a row
+    soon_until: int = 0
+    factor: float = 1.0
+    ease_at: int | None = None  # None: the cut stays
+    sound_rate: float = 0.0  # the highest before these troubles began
+    harmful_rate: float = 0.0  # the rate in the last of them
+    eased: bool = False  # the factor's last move was up
+    new_data: tuple[tuple[int, float], ...] = ()  # the last two changes of data: when, and to what loss
+
+
+@dataclass
+class _Trial:
+    restored: Mark
+    aside: int | None  # the step of the newer weights' snapshot
+    before: float  # the loss with those
+    began: int  # on the clock of readings
+    losses: list[float] = field(default_factory=list)
+
+
+class Policy:
+    """`marks` lists the snapshots that must exist once the orders are carried out."""
+
+    def __init__(self, snapshots: int, every: int, memory: Memory | None = None) -> None:
+        self.marks, self.memory = Marks(snapshots, every), memory or Memory()
+        self.is_over = False
+        self._trial: _Trial | None = None
+        self._stale = 0
+        self._calm = 0  # the last step with a loss near the usual
+        self._high: list[Reading] = []  # the latest, if they are above the limit
+        self._non_finite = 0  # in a row
+        self._rate = 0.0
+
+    @property
+    def withholds(self) -> bool:
+        return self._trial is not None or self.is_over
+
+    def keep(self, step: int) -> list[Order]:
+        """Take a snapshot if one is due, however the run is doing."""
+        if not self.marks.is_due(step):
+            return []
+        self.marks.add(
+            self._mark(step), self.marks.trusted(self._calm) if self.marks and self._calm else None
+        )
+        return [Keep()]
+
+    def decide(self, step: int, reading: Reading, *, moved: bool = True) -> list[Order]:
+        """`step` updates are made. `moved` is False if a GradScaler has just left one out."""
+        memory, loss = self.memory, math.nan if reading.bad else reading.loss
+        memory.clock += 1
+        if self.is_over:
+            return []
+        if self._stale:
+            self._stale -= 1
+            return []
+        self._rate = reading.rate
+        if loss is not None:
+            self._non_finite = 0 if math.isfinite(loss) else self._non_finite + 1
+        elif self._non_finite and moved:
+            self._non_finite = 0
+        if self._trial is not None:
+            return self._judge(self._trial, step, loss)
+        if self._non_finite:
+            return self._face_non_finite(step)
+        if not moved:
+            return []
+        if loss is None:
+            self._calm = self._calm if memory.usual.count else reading.step
+        elif orders := self._watch(step, reading, loss):
+            return orders
+        usual = memory.usual
+        creeps = memory.clock <= memory.soon_until and usual.smooth > usual.level + 2 * usual.noise
+        return [] if self._high or creeps else [*self._ease(), *self.keep(step)]
+
+    def by_hand(self, step: int, steps: int) -> Rewind:
+        """To the newest snapshot at least `steps` old, else the oldest."""
+        self._trial, self.is_over = None, False
+        self._go_back(mark := self.marks.at_or_before(step - steps))
+        return Rewind(mark.step, "by command")
+
+    def lose_cut(self) -> None:
+        """Somebody has ended rescue's override."""
+        self.memory.factor, self.memory.ease_at, self.memory.eased = 1.0, None, False
+
+    def _watch(self, step: int, reading: Reading, loss: float) -> list[Order]:
+        memory = self.memory
+        wary = memory.clock <= memory.soon_until
+        usual = memory.usual = memory.usual if wary else memory.usual.at_rate(reading.rate)
+        if loss > self._limit(usual):
+            self._high.append(reading)
+            if len(self._high) < _HIGH:
+                return []
+            now = median(high.loss or 0.0 for high in self._high)
+            why = f"the loss rose from {usual.level:.4g} to {now:.4g}"
+            return self._rewind(step, self.marks.trusted(self._calm), why, now)
+        for seen in (*self._high, reading):
+            after = memory.usual.warily_after if wary else memory.usual.after
+            memory.usual = after(seen.loss or 0.0, seen.rate)
+        self._high, smooth = [], memory.usual.smooth
+        if wary and smooth > self._limit(usual, share=0.4):
+            why = f"the loss crept up from {usual.level:.4g} to {smooth:.4g}"
+            return self._rewind(step, self.marks.trusted(self._calm), why, smooth)
+        if max(loss, smooth) <= usual.level + 2 * usual.noise or not usual.count:
+            self._calm = reading.step
+        for alarm in memory.detector.observe(max(reading.step, memory.detector.step), loss, reading.norm):
+            if alarm.event == "diverged":
+                return self._rewind(step, self.marks.at_or_before(alarm.since), alarm.text, smooth)
+        return []
+
+    def _limit(self, usual: Usual, share: float = 1.0) -> float:
+        memory = self.memory
+        lately = [loss for when, loss in memory.new_data if memory.clock < when + 10 * _SOON]
+        if len(lately) > 1:  # data that comes and goes, as shards of different sources do
+            return max(usual.level, min(lately)) + share * usual.margin
+        return usual.level + share * usual.margin
+
+    def _face_non_finite(self, step: int) -> list[Order]:
+        why = f"the loss or a gradient was NaN or infinite {self._non_finite} times in a row"
+        if self._non_finite >= HOPELESS:
+            return self._give_up(self.marks.trusted(self._calm), why)
+        if self._non_finite != NON_FINITE:
+            return []
+        return [NonFinite(why), *self._rewind(step, self.marks.trusted(self._calm), why, math.nan)]
+
+    def _rewind(self, step: int, mark: Mark, why: str, loss: float) -> list[Order]:
+        memory = self.memory
+        if memory.clock > memory.soon_until:
+            memory.strikes, memory.eased, memory.sound_rate = 0, False, mark.usual.peak_rate
+        memory.harmful_rate = self._rate
+        if memory.strikes + 1 >= MOST_REWINDS:
+            return self._give_up(mark, f"{why}, after {memory.strikes} rewinds in a row")
+        if memory.strikes + 1 == _FURTHER_BACK:
+            mark = self.marks.at_or_before(mark.step - 1)
+        newer = self._mark(step)
+        self._go_back(mark)
+        aside = step if math.isfinite(loss) and step > mark.step else None
+        self._trial = _Trial(mark, aside, loss, memory.clock)
+        if aside is None:
+            return [Rewind(mark.step, why)]
+        self.marks.add(newer, mark)
+        return [Keep(), Rewind(mark.step, why)]
+
+    def _judge(self, trial: _Trial, step: int, loss: float | None) -> list[Order]:
+        usual, losses = trial.restored.usual, trial.losses
+        if loss is not None:
+            losses.append(loss)
+        if len(losses) < _JUDGED and self.memory.clock < trial.began + _LONGEST_TRIAL:
+            return []
+        self._trial = None
+        base = max(usual.level, usual.smooth)
+        rise = trial.before - base if math.isfinite(trial.before) else 3 * usual.margin
+        limit = base + max(usual.margin / 2, rise / 3)
+        finite = [loss for loss in losses if math.isfinite(loss)]
+        if sum(loss <= limit for loss in finite) < 0.8 * len(losses):
+            return self._accept_data(trial, finite)
+        self.marks.drop_after(trial.restored.step)
+        self._non_finite = 0
+        well = f"give a loss of {median(finite):.4g}" if finite else "give finite gradients"
+        return [
+            Resume(f"the restored weights {well}, so training goes on from them"),
+            *self._strike(step - trial.restored.step),
+        ]
+
+    def _accept_data(self, trial: _Trial, finite: list[float]) -> list[Order]:
+        memory, usual = self.memory, trial.restored.usual
+        loss = fmean(finite) if len(finite) > len(trial.losses) / 2 else math.nan
+        why = f"the restored weights do badly too, at a loss of {loss:.4g}, so the data has changed"
+        orders: list[Order] = [Resume(f"{why}. The rate stays as it is")]
+        if math.isnan(loss):
+            self.marks.drop_after(trial.restored.step)
+            return orders
+        if trial.aside is not None and trial.before <= loss + 2 * usual.noise:
+            self._stale = _STALE
+            orders.append(Rewind(trial.aside, f"the newer weights were no worse, at {trial.before:.4g}"))
+        else:
+            self.marks.drop_after(trial.restored.step)
+        spread = fmean(abs(one - loss) for one in finite)
+        memory.usual = replace(usual, smooth=loss, level=loss, noise=max(usual.noise, spread))
+        memory.detector, memory.new_data = Detector(), (*memory.new_data[-1:], (memory.clock, loss))
+        self.marks[-1] = self._mark(self.marks[-1].step)  # from now on, this is how those weights do
+        return orders
+
+    def _strike(self, lost: int) -> list[Order]:
+        """The weights were to blame. `lost` updates lie between them and now."""
+        memory = self.memory
+        memory.strikes += 1
+        memory.soon_until = memory.clock + max(_SOON, 3 * lost)
+        if memory.strikes == 1:
+            return []
+        stays = memory.eased or (memory.factor < 1 and memory.ease_at is None)
+        memory.ease_at = None if stays else memory.clock + _CALM
+        memory.factor, memory.eased = memory.factor / 2, False
+        return [Scale(memory.factor, "the trouble came back" + " when the cut was eased" * stays)]
+
+    def _ease(self) -> list[Order]:
+        memory, usual = self.memory, self.memory.usual
+        if memory.ease_at is None or memory.clock < memory.ease_at:
+            return []
+        if usual.smooth > usual.level + usual.noise:
+            return []
+        if memory.sound_rate and 2 * self._rate > max(0.75 * memory.harmful_rate, 1.5 * memory.sound_rate):
+            return []  # the run has never borne that rate, and has just come to harm at it
+        memory.factor, memory.eased, memory.strikes = min(memory.factor * 2, 1.0), True, 1
+        memory.ease_at = None if memory.factor == 1 else memory.clock + _CALM
+        memory.soon_until = max(memory.soon_until, memory.clock + _SOON)
+        return [Scale(memory.factor, f"the run is calm, at a loss of {usual.smooth:.4g}")]
+
+    def _give_up(self, mark: Mark, why: str) -> list[Order]:
+        self._go_back(mark)
+        self.is_over, self.memory.strikes = True, 0  # a resume is a person's decision to try again
+        return [Rewind(mark.step, f"{why}. Nothing helps, so rescue gives up"), GiveUp(why)]
+
+    def _go_back(self, mark: Mark) -> None:
+        self.marks.drop_after(mark.step)
+        self.memory.usual, self.memory.detector = mark.usual, mark.detector.copy()
+        self._stale, self._high = _STALE, []
+
+    def _mark(self, step: int) -> Mark:
+        return Mark(step, self.memory.usual, self.memory.detector.copy())

@@ -1,0 +1,333 @@
+"""When a rescue looks and acts: step hooks of its own, so that a run without one pays nothing.
+
+before a call   the update's verdict is made, and the call is skipped if that is bad, or during a trial
+after the last  the policy decides, and the snapshots are taken or put back
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+import torch
+
+from lrd._records.export import Export
+from lrd.protocol import Mend
+from lrd_client._actions.runner import Actions
+from lrd_client._log import log
+from lrd_client._ranks.group import RankGroup
+from lrd_client._rescue import scaler
+from lrd_client._rescue.checker import Checker
+from lrd_client._rescue.effects import Effects, Host
+from lrd_client._rescue.memory import check_room, size_text
+from lrd_client._rescue.policy import Keep, Memory, Order, Policy, Reading
+from lrd_client._rescue.script import Script
+from lrd_client._rescue.settings import Rescue, check_ranks, check_set_up, unsupported
+from lrd_client._rescue.skip import Skipper, takes_a_flag
+from lrd_client._rescue.snapshots import Snapshots
+from lrd_client._torch import averaged
+from lrd_client._torch.compiler import uncompiled
+from lrd_client._torch.members import Members
+from lrd_client._torch.optimizers import register_first_post_hook
+
+_LOSS_DUE = 100  # readings
+
+
+class Counter(Protocol):
+    """What a rescue needs of the stepper."""
+
+    step: int
+    paused: bool
+
+    @property
+    def call_depth(self) -> int: ...
+    def end_open_step(self) -> None: ...
+
+
+class _Saved(msgspec.Struct):
+    memory: Memory
+    cut_waits: bool = False  # no update has used the latest cut, so the checkpoint's overrides lack it
+
+
+class Rescuer:
+    """One hook's rescue. Making it may refuse, and changes nothing. Only the training thread uses it."""
+
+    def __init__(
+        self, given: Rescue, members: Members, ranks: RankGroup, stepper: Counter, actions: Actions
+    ) -> None:
+        check_set_up(given.model, members, ranks)
+        self._given, self._members, self._ranks = given, members, ranks
+        self._stepper, self._actions = stepper, actions
+        self._snapshots = Snapshots(given.model, members)
+        self._checker = Checker(given.model, members, ranks)
+        self._check_room()
+        self._room_is_sure = False
+        self._skippers: list[Skipper] = []
+        self._undo: list[Callable[[], object]] = []
+        self._resting: list[averaged.Average] = []
+        self._scaled = False  # inside a GradScaler's `step`
+        self._calls = 0
+        self._left_out: set[int] = set()  # the optimizers that a GradScaler has skipped, since the last call
+
+    def install(self) -> None:
+        """After the stepper's pre-hooks, and so that the stepper's post-hooks stay first."""
+        for index, member in enumerate(self._members):
+            optimizer: Any = member.stepped()
+            self._skippers.append(skipper := Skipper(optimizer, self._snapshots.written))
+            before, after = _hook(self._before, index), _hook(self._after, index)
+            self._undo += [
+                skipper.remove,
+                optimizer.register_step_pre_hook(before).remove,
+                register_first_post_hook(optimizer, after, behind=1).remove,
+            ]
+        self._undo.append(scaler.listen(uncompiled(self._scaler_steps)))
+        self._actions.offer_rewinds(self._by_hand)
+
+    def close(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self._wake_averages()
+        self._snapshots.clear()
+
+    def begin(self, host: Host, step: int, saved: dict[str, Any] | None, replay: Export | None) -> None:
+        """At `attach`, and at each load. Snapshots from before a load are of other weights."""
+        self._script = Script(replay, step)
+        self._snapshots.clear()
+        self._checker.forget()
+        self._wake_averages()
+        try:
+            state = msgspec.convert(saved, _Saved) if saved and replay is None else _Saved(Memory())
+        except msgspec.ValidationError as error:
+            log.warning("the checkpoint's rescue state cannot be read (%s), so it starts anew", error)
+            state = _Saved(Memory())
+        self._host, self._replays, self._cut_waits = host, replay is not None, state.cut_waits
+        self._policy = Policy(self._given.snapshots, self._given.every, state.memory)
+        self._effects = Effects(host, self._snapshots, self._actions, self._rest_averages)
+        self._started = self._is_checked = self._skipping = False
+        self._open: int | None = None  # the step whose update has begun
+        self._passes = 0  # that a GradScaler has left out since the last update
+        if state.cut_waits:
+            self._effects.scale(step, state.memory.factor, "as decided before the checkpoint")
+
+    def describe(self) -> str:
+        """For the run's first line."""
+        count, each = self._given.snapshots, self._snapshots.size()
+        name = "rescue" if self._given.automatic else "rescue by command"
+        return (
+            f"{name} keeps {count} snapshot{'s' * (count > 1)} "
+            f"in {size_text(count * each)} of host memory{' a rank' * (self._ranks.size > 1)}"
+        )
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint. First it puts on record a skip that a GPU has made and the host has not seen."""
+        if self._started and not self._stepper.call_depth:
+            self._checker.look()
+            self._effects.record()
+        waits = self._effects.cut_at == self._stepper.step
+        saved: dict[str, Any] = msgspec.to_builtins(_Saved(self._policy.memory, waits))
+        return saved
+
+    def recording(self, record: Callable[..., None]) -> Callable[..., None]:
+        """`hook.record`, with a copy of the loss and the norm for the verdict."""
+
+        def record_for_rescue(*, loss: Any = None, grad_norm: Any = None, **others: Any) -> None:
+            record(loss=loss, grad_norm=grad_norm, **others)
+            if self._given.automatic and not self._stepper.paused:
+                if loss is not None:
+                    self._checker.loss.add(loss)
+                if grad_norm is not None:
+                    self._checker.norm.add(grad_norm)
+
+        return uncompiled(record_for_rescue)
+
+    def _before(self, index: int, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._stepper.call_depth != 1:
+            return None
+        self._skippers[index].undo()  # in case the last call raised
+        self._calls, self._left_out = self._calls + 1, set()
+        if self._open != self._stepper.step:
+            self._open_update(self._stepper.step)
+        if len(args) > 1 and isinstance(args[1], torch.nn.Parameter):
+            raise unsupported("an optimizer that is stepped once for each parameter")
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._around(index, args[1]), *args[2:]), kwargs
+        if callable(kwargs.get("closure")):
+            kwargs["closure"] = self._around(index, kwargs["closure"])
+            return args, kwargs
+        self._check(index, None)
+        return None
+
+    def _around(self, index: int, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """The gradients exist only once it has run. By a second run, as in L-BFGS, the weights have moved."""
+        checks = [uncompiled(self._check)]
+
+        def checked_closure(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            if checks:
+                checks.pop()(index, loss)
+            return loss
+
+        return checked_closure
+
+    def _after(self, index: int, optimizer: Any, args: object, kwargs: object) -> None:
+        if self._open is None or self._stepper.call_depth:
+            return
+        self._skippers[index].undo()
+        self._checker.spend(index)
+        if (step := self._stepper.step) > self._open:
+            self._close_update(step)
+            self._actions.run_rewinds()
+        self._effects.record()
+        self._effects.raise_if_over(step)
+
+    def _open_update(self, step: int) -> None:
+        acted = False
+        if not self._started:
+            self._start(step)
+        elif self._open is not None:  # some optimizer sat the last update out, so its end shows only now
+            acted = self._close_update(step) | self._actions.run_rewinds()
+        elif self._script.needs(step, late=True):
+            self._effects.take(step, self._script.needed(), late=True)
+        self._snapshots.seal()
+        self._wake_averages()
+        self._open, self._passes, self._is_checked = step, 0, False
+        # After a rewind just now, these gradients are of the old weights.
+        self._skipping = acted or self._policy.withholds
+        if self._skipping and not self._script.covers(step + 1):
+            self._effects.note(Mend("withheld", step))
+
+    def _start(self, step: int) -> None:
+        check_set_up(self._given.model, self._members, self._ranks)
+        check_ranks(self._given, self._host.circle, step)
+        self._started = True
+        if step in self._script.needed() or (not self._script.covers(step + 1) and self._policy.keep(step)):
+            self._effects.take(step, (), late=True)
+
+    def _check(self, index: int, loss: Any) -> None:
+        step, skipper, checker = self._stepper.step, self._skippers[index], self._checker
+        recorded = self._script.skip(step)
+        if recorded and not self._skipping and recorded.optimizer in (None, index):
+            self._skipping = True
+            self._effects.note(recorded)
+        if self._given.automatic and not self._is_checked:
+            self._is_checked, rate = True, max(self._host.board.last[2], default=0.0)
+            flagged = (
+                len(self._members) == 1
+                and not self._skipping
+                and takes_a_flag(self._members[index].stepped())
+                and not averaged.of(self._given.model)  # an EMA counts its updates on the host
+            )
+            verdict = checker.begin(
+                step, rate, index, self._scaled, None if self._skipping else self._skipped
+            )
+            if flagged:
+                return skipper.skip_if(verdict.flag)
+            checker.look()
+            self._skipping = self._skipping or verdict.reading().bad
+        elif self._given.automatic and not self._skipping:
+            optimizer = self._members[index].stepped()
+            if not hasattr(optimizer, "found_inf") and checker.is_bad_by_now(index):
+                self._skipping = True
+                self._effects.note(
+                    Mend("skipped", step, optimizer=index, message="a gradient was not finite")
+                )
+        if self._skipping:
+            self._rest_averages()
+            skipper.skip(loss)
+        return None
+
+    def _skipped(self, reading: Reading) -> None:
+        loss = "" if reading.loss is None else f", and the last loss recorded was {reading.loss:.4g}"
+        self._effects.note(Mend("skipped", reading.step, message=f"a gradient was not finite{loss}"))
+
+    def _close_update(self, step: int) -> bool:
+        """`step` updates are made. True if it has changed the weights or the rate."""
+        self._open = None
+        if not self._room_is_sure:  # only now is the optimizer's state there to be measured
+            self._room_is_sure = True
+            self._check_room()
+        return self._decide(step)
+
+    def _decide(self, step: int) -> bool:
+        policy, effects, script, passes = self._policy, self._effects, self._script, self._passes
+        readings = list(self._checker.readings())
+        if script.covers(step):
+            if not passes and script.needs(step, late=False):
+                effects.take(step, script.needed())
+            for mend in (due := script.rewinds(step, passes)):
+                effects.rewind(step, passes, mend.to_step, mend.message)
+            return bool(due)
+        if policy.memory.factor < 1 and not self._replays and not effects.holds_cut:
+            policy.lose_cut()
+        orders: list[Order] = [] if policy.marks and self._given.automatic else policy.keep(step)
+        for reading in readings:
+            orders += policy.decide(step, reading, moved=not passes)
+        if policy.memory.clock == _LOSS_DUE and not policy.memory.usual.count:
+            self._host.warn(
+                "rescue has seen no finite loss, and so no divergence. Call hook.record(loss=loss)"
+            )
+        if orders:
+            effects.carry_out(orders, policy.marks.steps, step, passes)
+            self._snapshots.retain(policy.marks.steps)
+        return any(not isinstance(order, Keep) for order in orders)
+
+    def _by_hand(self, steps: int) -> int:
+        step = self._stepper.step
+        to_step, why = self._policy.by_hand(step, steps)
+        self._effects.try_again()
+        self._effects.rewind(step, self._passes, to_step, why)
+        self._snapshots.retain(self._policy.marks.steps)
+        self._effects.record()
+        return to_step
+
+    def _scaler_steps(self, grad_scaler: Any, optimizer: Any, call: Callable[[], Any]) -> Any:
+        first = next(iter(getattr(optimizer, "param_groups", ())), None)
+        index = next((i for i, m in enumerate(self._members) if m.stepped_groups[0] is first), None)
+        if index is None or self._stepper.paused:
+            return call()
+        self._snapshots.scaler, self._scaled, calls = grad_scaler, True, self._calls
+        try:
+            result = call()
+        finally:
+            self._scaled = False
+        if calls == self._calls:
+            self._left_out.add(index)
+        if len(self._left_out) == len(self._members):
+            self._left_out = set()
+            self._count_pass()
+        return result
+
+    def _count_pass(self) -> None:
+        """A GradScaler has left a whole update out. Before a run's first update that is normal."""
+        if not self._started:
+            return
+        self._stepper.end_open_step()
+        step = self._stepper.step
+        if self._open is not None:
+            self._close_update(step)
+        self._passes += 1
+        if self._given.automatic:
+            self._checker.begin(step, max(self._host.board.last[2], default=0.0), None, True, None)
+            self._checker.look()
+        self._decide(step)
+        self._effects.record()
+        self._effects.raise_if_over(step + self._passes)
+
+    def _check_room(self) -> None:
+        check_room(self._snapshots.size(), self._given.snapshots, least=1 + self._given.automatic)
+
+    def _rest_averages(self) -> None:
+        """Until the next update, so that it does not matter when the script calls `ema.update()`."""
+        self._resting = averaged.of(self._given.model)
+        for average in self._resting:
+            average._resting = True
+
+    def _wake_averages(self) -> None:
+        while self._resting:
+            self._resting.pop()._resting = False
+
+
+def _hook(method: Callable[..., Any], index: int) -> Callable[..., Any]:
+    def hook(optimizer: Any, args: Any, kwargs: Any) -> Any:
+        return method(index, optimizer, args, kwargs)
+
+    return uncompiled(hook)

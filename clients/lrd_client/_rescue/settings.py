@@ -1,0 +1,119 @@
+"""`Rescue`, and the set-ups that it refuses."""
+
+import sys
+from dataclasses import KW_ONLY, dataclass, field
+
+from torch import nn
+
+from lrd._errors import Refused
+from lrd._positions import count
+from lrd._records.export import Export
+from lrd._text import quoted
+from lrd_client._ranks.group import RankGroup
+from lrd_client._ranks.meeting import Circle, Meeting
+from lrd_client._rescue.script import mends_in
+from lrd_client._torch.backup import check_restorable
+from lrd_client._torch.members import Members
+
+_ARRIVAL_SECONDS = 120.0
+_DEVICES = "cpu", "cuda", "xpu", "mps", "meta"
+_WITHOUT = "Leave rescue out, and go back to a checkpoint when `diverged` or `non_finite` is reported."
+
+
+@dataclass(frozen=True)
+class Rescue:
+    """For `attach(optimizer, rescue=Rescue(model))`: skip non-finite updates, and rewind after a divergence.
+
+    It needs the loss, from `hook.record`. A healthy run is bit-identical with it and without.
+
+    Args:
+        model: The module whose weights and buffers a rewind puts back. Wrap several in an `nn.ModuleList`.
+        snapshots: How many to keep in host memory. Each holds the model, the optimizers' state and any EMA.
+        every: Updates between the newest two. Older ones lie ever further apart.
+        automatic: If False it skips and rewinds nothing, and keeps snapshots for `lrctl rewind` alone.
+
+    Raises:
+        lrd.Refused: An argument is bad.
+    """
+
+    model: nn.Module = field(repr=False)
+    _: KW_ONLY
+    snapshots: int = 4
+    every: int = 25
+    automatic: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise Refused(f"Rescue takes a torch.nn.Module, not {quoted(self.model)}", "Pass the model.")
+        if not isinstance(self.automatic, bool):
+            raise Refused(f"automatic must be True or False, not {quoted(self.automatic)}")
+        # The newest snapshot may hold the damage already, so an automatic rewind needs one before it.
+        object.__setattr__(self, "snapshots", count(self.snapshots, "snapshots", least=1 + self.automatic))
+        object.__setattr__(self, "every", count(self.every, "every", least=1))
+
+
+def checked_rescue(given: object) -> Rescue | None:
+    if given is False or isinstance(given, Rescue):
+        return given or None
+    raise Refused(
+        f"rescue cannot be {quoted(given)}", "Pass rescue=Rescue(model), with Rescue from lrd_client."
+    )
+
+
+def unsupported(what: str, remedy: str = _WITHOUT) -> Refused:
+    return Refused(f"rescue does not work with {what}", remedy)
+
+
+def check_arguments(given: Rescue | None, replay: Export | None, *, manual: bool) -> None:
+    if given is not None and manual:
+        raise unsupported("manual=True, since an update that runs no step hooks cannot be skipped")
+    if given is None and mends_in(replay):
+        raise Refused(
+            "the export is of a run that skipped updates or was rewound",
+            "To replay that, attach with rescue=Rescue(model), or pass rescue=True to the callback.",
+        )
+
+
+def check_set_up(model: nn.Module, members: Members, ranks: RankGroup) -> None:
+    """At `attach`, and again at the first update, by when the script may have wrapped or moved things."""
+    if any(member.engine_optimizer for member in members):
+        raise unsupported("DeepSpeed, which keeps weights and gradients in buffers of its own")
+    check_restorable(model)
+    weights = list(model.parameters())
+    stepped = [weight for member in members for group in member.stepped_groups for weight in group["params"]]
+    if set(map(id, weights)).isdisjoint(map(id, stepped)):
+        raise Refused(
+            "the model given to Rescue has none of the optimizer's weights",
+            "Pass the model that is trained. If it is sharded, build the optimizer after that.",
+        )
+    for weight in weights:
+        if weight.device.type not in _DEVICES:
+            raise unsupported(f"weights on {weight.device.type}")
+    if (sharers := _sharers(model)) > (ranks.size if ranks.are_several() else 1):
+        raise unsupported(
+            f"a process_group that leaves out some of the {sharers} ranks that train this model",
+            "They must all skip and rewind together, so leave process_group out.",
+        )
+
+
+def check_ranks(given: Rescue, circle: Circle | None, step: int) -> None:
+    """At a session's first update. A rank with no rescue would leave the others alone in a collective."""
+    if circle is None:
+        return
+    remedy = "Pass the same Rescue on every rank, and load checkpoints on every rank."
+    try:
+        meeting = Meeting(circle, f"rescue/{given.snapshots}/{given.every}/{given.automatic}", step)
+        absent = meeting.arrive(lambda: _ARRIVAL_SECONDS)
+    except RuntimeError as error:
+        raise Refused(f"rescue cannot reach the other ranks ({quoted(str(error))})", remedy) from None
+    if absent:
+        raise Refused(f"rank {absent[0]} did not begin at step {step:,} with the same rescue", remedy)
+
+
+def _sharers(model: nn.Module) -> int:
+    sizes = [
+        m.process_group.size() for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)
+    ]
+    if (module := sys.modules.get("torch.distributed.tensor")) is not None:
+        sizes += [w.device_mesh.size() for w in model.parameters() if isinstance(w, module.DTensor)]
+    return max(sizes, default=1)

@@ -1,0 +1,96 @@
+"""Making one call of an optimizer's `step()` change nothing. torch has no way, so there are three.
+
+- torch's own optimizers pass over a weight with no gradient, so the gradients are hidden for the call.
+- A fused one also obeys a flag on the GPU, as for a GradScaler. The host then need not wait for the verdict.
+- Any other may make up a missing gradient, or count the call. So its hook raises, and a wrapper catches that.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lrd_client._torch.carrier import shadow
+from lrd_client._torch.failure import Skipped
+
+NO_STATE = "lr", "params", "lrd"  # keys of a group that a rewind leaves alone
+_SEEN_AT_ONCE = ("cpu",)  # devices on which looking at a flag costs nothing
+
+
+def weights_of(optimizer: Any) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def gradients_of(optimizer: Any) -> list[Tensor]:
+    return [gradient for weight in weights_of(optimizer) if (gradient := weight.grad) is not None]
+
+
+def takes_a_flag(optimizer: Any) -> bool:
+    """Before its first update a fused SGD does not: a skip would leave its new momentum uninitialised."""
+    groups = optimizer.param_groups
+    return (
+        _is_torchs(optimizer)
+        and all(group.get("fused") for group in groups)
+        and all(weight.device.type not in _SEEN_AT_ONCE for group in groups for weight in group["params"][:1])
+        and (bool(optimizer.state) or not groups[0].get("momentum"))
+    )
+
+
+class Skipper:
+    """Skips calls of one optimizer. `undo` must follow each. Only the training thread uses it."""
+
+    def __init__(self, optimizer: Any, written: set[str]) -> None:
+        """The keys that `step()` is seen to write in the groups are added to `written`."""
+        self._optimizer, self._written = weakref.ref(optimizer), written
+        self._undo: list[Callable[[], object]] = []
+        self._catching = False
+        self.remove: Callable[[], None] = lambda: None
+        if not _is_torchs(optimizer):
+            self.remove = shadow(optimizer, "step", self._catch)
+            # A scheduler that is built later takes `step` for a bound method, and wraps its function.
+            step = optimizer.step
+            step.__func__ = lambda _, *args, **kwargs: step(*args, **kwargs)
+
+    def skip(self, loss: Any = None) -> None:
+        """Call it from a pre-hook, or after a closure that has returned `loss`."""
+        if self._catching:
+            raise Skipped(loss)
+        for weight in weights_of(self._optimizer()):
+            if weight.grad is not None:
+                self._undo.append(partial(setattr, weight, "grad", weight.grad))
+                weight.grad = None
+
+    def skip_if(self, flag: Tensor) -> None:
+        optimizer: Any = self._optimizer()
+        if (scalers := getattr(optimizer, "found_inf", None)) is None:
+            self._undo.append(partial(delattr, optimizer, "found_inf"))
+        else:
+            self._undo.append(partial(setattr, optimizer, "found_inf", scalers))
+        optimizer.found_inf = flag if scalers is None else torch.maximum(scalers.clamp(max=1), flag)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _catch(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        optimizer: Any = self._optimizer()
+        before, catching, self._catching = list(map(dict, optimizer.param_groups)), self._catching, True
+        try:
+            return step(*args, **kwargs)
+        except Skipped as skipped:
+            for hook in list(optimizer._optimizer_step_post_hooks.values()):  # the step still counts
+                hook(optimizer, (optimizer, *args), kwargs)
+            return skipped.args[0]
+        finally:
+            self._catching = catching
+            for old, group in zip(before, optimizer.param_groups, strict=False):
+                self._written.update(k for k, v in group.items() if v is not old.get(k) and k not in NO_STATE)
+
+
+def _is_torchs(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.") and not isinstance(
+        optimizer, torch.optim.LBFGS
+    )

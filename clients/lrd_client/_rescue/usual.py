@@ -1,0 +1,81 @@
+"""What loss is usual for a run just now, and how far above that is trouble.
+
+The detector needs some 75 updates to be sure of a divergence. A rewind costs little and is checked
+afterwards, so rescue acts on a few. Every limit is relative to the run's own past.
+"""
+
+import math
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+_KNOWN, _SETTLED = 10, 20  # losses before there is any limit, and before it is a tight one
+_RESTART = 200  # losses for which a warm restart is left to the detector
+
+
+class Usual(Struct, frozen=True):
+    """Each loss that is no trouble makes a new one.
+
+    >>> usual = Usual()
+    >>> for step in range(300):
+    ...     usual = usual.after(2 + 60 / (step + 20) + step % 3 / 50, rate=0.1)
+    >>> round(usual.level, 1), round(usual.level + usual.margin, 1)
+    (2.2, 2.5)
+    """
+
+    count: int = 0
+    start: float = 0.0  # the loss before training
+    smooth: float = 0.0  # the mean of the last ten or so
+    level: float = 0.0  # follows `smooth` down at once, and up slowly
+    noise: float = 0.0  # a loss's mean distance from `smooth`
+    swing: float = 0.0  # the highest that `smooth` has lately been above `level`
+    rate: float = 0.0  # the mean of the last fifty or so
+    peak_rate: float = 0.0
+    restart: int = 0  # how many more losses belong to a warm restart
+
+    @property
+    def margin(self) -> float:
+        """A loss that stays this far above `level` is trouble."""
+        fall, chance = self.start - self.level, max(5 * self.noise, 2 * self.swing)
+        if self.count < _KNOWN:
+            return math.inf
+        if self.count < _SETTLED or self.restart:
+            return max(2 * chance, 2 * abs(self.start), 2 * abs(self.level))
+        if self.level >= 0 and fall > max(self.start / 10, 3 * self.noise, 2 * self.swing):
+            return max(chance, fall / 10, self.level / 10)
+        # Fine-tuning starts low, and a GAN's or a policy's loss may drift anywhere.
+        return max(2 * chance, abs(fall), abs(self.level) / (3 if self.swing < self.level / 20 else 0.5))
+
+    def at_rate(self, rate: float) -> "Usual":
+        """A schedule that jumps back to a rate which it has had before raises the loss on purpose."""
+        restarts = 1.5 * self.rate < min(rate, self.peak_rate) and rate <= 1.5 * self.peak_rate
+        return replace(self, restart=_RESTART) if restarts else self
+
+    def warily_after(self, loss: float, rate: float) -> "Usual":
+        """Soon after a rewind, when the slow harm of a rate that is still too high must not become usual."""
+        new = self.after(loss, rate)
+        if self.count < _SETTLED:
+            return new
+        level, noise = min(new.level, self.level), min(new.noise, self.noise * 1.002)
+        return replace(new, level=level, noise=noise, swing=self.swing)
+
+    def after(self, loss: float, rate: float) -> "Usual":
+        if not self.count:
+            return Usual(1, loss, loss, loss, rate=rate, peak_rate=rate)
+        count = self.count + 1
+        if count > _SETTLED:  # one wild batch must not blind it
+            loss = min(loss, self.level + 1.5 * self.margin)
+        smooth = self.smooth + (loss - self.smooth) * max(0.1, 2 / (count + 1))
+        level = min(smooth, self.level + (smooth - self.level) * max(0.01, 1 / count))
+        mean_rate = self.rate + (rate - self.rate) * max(0.02, 2 / (count + 1))
+        return Usual(
+            count,
+            self.start,
+            smooth,
+            level,
+            noise=self.noise + (abs(loss - self.smooth) - self.noise) * max(0.02, 3 / (count + 2)),
+            swing=max(self.swing * 0.999, self.smooth - self.level if smooth < self.smooth else 0.0),
+            rate=mean_rate,
+            peak_rate=max(self.peak_rate, mean_rate),
+            restart=max(self.restart - 1, 0),
+        )

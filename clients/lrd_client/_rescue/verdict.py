@@ -1,0 +1,105 @@
+"""One update's verdict, which is the same on all ranks: are the gradients finite, and what was the loss?
+
+With several ranks it takes one all-reduce of a few numbers. Without it one rank might skip alone, or rewind
+alone on its own loss, and the ranks' weights would differ for good.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lrd_client._ranks.group import RankGroup
+from lrd_client._rescue.copies import local
+from lrd_client._rescue.policy import Reading
+
+_Number = float | Tensor
+
+
+class Tally:
+    """Adds up what the script records under one name. A value on a GPU stays there."""
+
+    def __init__(self) -> None:
+        self._total: _Number = 0.0
+        self._count = 0
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            value = local(value).detach()
+            value = value.item() if value.is_cpu else value.reshape(()).float()
+        else:
+            value = float(value)
+        self._total, self._count = self._total + value, self._count + 1
+
+    def take(self) -> tuple[_Number, float]:
+        taken, self._total, self._count = (self._total, float(self._count)), 0.0, 0
+        return taken
+
+
+class Verdict:
+    """It begins on the device, and the host may look at once or an update later. For the training thread."""
+
+    def __init__(
+        self,
+        step: int,
+        bad: _Number,
+        buffers: _Number,
+        loss: Tally,
+        norm: Tally,
+        rate: float,
+        ranks: RankGroup,
+    ) -> None:
+        """`bad` is 1 if a gradient is not finite, else 0. `buffers` is finite if they are."""
+        self.step = step
+        numbers = [bad, buffers, rate, *loss.take(), *norm.take()]
+        devices = [n.device for n in numbers if isinstance(n, Tensor) and not n.is_cpu]
+        group = (ranks.process_group or dist.group.WORLD) if ranks.are_several() else None
+        self._arrival: Any = None
+        if group is None and not devices:
+            self._numbers: list[float] | Tensor = list(map(float, numbers))
+            self._bad = bad
+            return
+        device = devices[0] if devices else torch.device("cpu")
+        if group is not None and not devices and dist.get_backend(group) == "nccl":  # offloaded gradients
+            device = torch.device("cuda", torch.cuda.current_device())
+        vector = torch.stack([_on(device, number) for number in numbers])
+        if group is not None:
+            dist.all_reduce(vector, group=group)
+        self._bad, self._numbers = vector[0], vector
+        if vector.is_cuda:
+            self._numbers = vector.to("cpu", non_blocking=True)
+            self._arrival = torch.cuda.current_stream(device).record_event()
+
+    @property
+    def flag(self) -> Tensor:
+        """1 if the update must be skipped, else 0. It lies where the gradients do."""
+        return torch.as_tensor(self._bad, dtype=torch.float32).clamp(max=1)
+
+    @property
+    def spoilt_buffers(self) -> bool:
+        return not math.isfinite(self._arrived()[1])
+
+    def reading(self) -> Reading:
+        bad, _, rate, loss, losses, norm, norms = self._arrived()
+        return Reading(
+            self.step, loss / losses if losses else None, norm / norms if norms else None, rate, bad > 0
+        )
+
+    def _arrived(self) -> list[float]:
+        if isinstance(self._numbers, Tensor):
+            if self._arrival is not None:
+                self._arrival.synchronize()
+            self._numbers = self._numbers.tolist()
+        return self._numbers
+
+
+def _on(device: torch.device, number: _Number) -> Tensor:
+    if isinstance(number, Tensor) and not number.is_cpu:
+        return number.to(device, torch.float32, non_blocking=True)
+    # A copy from the host would wait for the device. Filling does not, but refuses what float32 cannot hold.
+    value = float(number)
+    return torch.full(
+        (), value * math.inf if abs(value) > 3e38 else value, dtype=torch.float32, device=device
+    )

@@ -1,0 +1,179 @@
+import math
+import random
+from itertools import islice
+
+import msgspec
+import pytest
+
+from lrd_client._rescue.marks import Mark, Marks
+from lrd_client._rescue.policy import GiveUp, Keep, Memory, NonFinite, Policy, Reading, Rewind, Scale
+from support import curves
+
+
+class World:
+    """A made-up run that obeys the policy. Its weights are one number: the loss that their damage adds."""
+
+    def __init__(self, harm=lambda step, factor: 0, data=lambda step: 0, snapshots=4, every=25):
+        self.policy, self.harm, self.data = Policy(snapshots, every), harm, data
+        self.damage, self.factor, self.step, self.orders = 0, 1, 0, []
+        self.kept, self.chance = {0: 0}, random.Random(0)
+        self.rate = 1
+        self.policy.keep(0)
+
+    def run_to(self, last):
+        while self.step < last and not self.policy.is_over:
+            loss = (
+                curves.language(self.step) + self.chance.gauss(0, 0.05) + self.damage + self.data(self.step)
+            )
+            if not (self.policy.withholds or math.isnan(loss)):
+                self.damage += self.harm(self.step, self.factor)
+            self.step += 1
+            reading = Reading(self.step - 1, loss, rate=self.rate * self.factor, bad=math.isnan(loss))
+            for order in self.policy.decide(self.step, reading):
+                self.orders.append((self.step, order))
+                if isinstance(order, Keep):
+                    self.kept[self.step] = self.damage
+                elif isinstance(order, Rewind):
+                    self.damage = self.kept[order.to_step]
+                elif isinstance(order, Scale):
+                    self.factor = order.factor
+            self.kept = {step: self.kept[step] for step in self.policy.marks.steps}
+        return self
+
+    def all(self, kind):
+        return [(step, order[0]) for step, order in self.orders if isinstance(order, kind)]
+
+    @property
+    def factors(self):
+        return [factor for _, factor in self.all(Scale)]
+
+
+# A spike that would heal, and a jump with no rate to explain it, are rewound by design.
+@pytest.mark.parametrize("name", sorted(curves.HEALTHY.keys() - {"a spike that heals", "restarts near 0"}))
+def test_a_healthy_curve_gets_snapshots_and_nothing_else(name):
+    policy = Policy(4, 25)
+    for step, loss, norm in islice(curves.made_up(curves.HEALTHY[name], 0), 3500):
+        assert policy.decide(step + 1, Reading(step, loss, norm)) in ([], [Keep()])
+    assert len(policy.marks) == 4
+
+
+def test_a_warm_restart_is_no_trouble():
+    policy = Policy(4, 25)
+    for step, loss, _ in islice(curves.made_up(curves.HEALTHY["restarts near 0"], 0), 2500):
+        assert policy.decide(step + 1, Reading(step, loss, rate=curves.cycle(step, 2000))) in ([], [Keep()])
+
+
+@pytest.mark.parametrize("onset", range(495, 526, 3))
+def test_damage_is_rewound_once_with_no_cut_even_if_a_snapshot_holds_it(onset):
+    world = World(lambda step, factor: 0.25 * (onset <= step < onset + 4)).run_to(900)
+    [(when, to_step)] = world.all(Rewind)
+    assert onset - 40 < to_step <= onset < when < onset + 10
+    assert (world.damage, world.factors) == (0, [])
+
+
+def test_trouble_that_returns_halves_the_rate_and_calm_eases_it_off():
+    world = World(lambda step, factor: 500 <= step < 532).run_to(900)
+    assert world.factors == [0.5, 0.25, 0.5, 1]
+    assert world.damage == 0
+
+
+def test_a_cut_stays_if_easing_it_brings_the_trouble_back():
+    world = World(lambda step, factor: step >= 500 and factor > 0.2).run_to(3000)
+    assert world.factors == [0.5, 0.25, 0.125, 0.25, 0.125]
+    assert world.damage == 0
+
+
+def test_a_cut_is_not_eased_to_a_rate_that_only_ever_did_harm():
+    world = World(lambda step, factor: 500 <= step < 1000 and factor > 0.2).run_to(500)
+    world.rate = 20
+    assert world.run_to(1000).factors == [0.5, 0.25, 0.125]
+    world.rate = 1
+    assert world.run_to(1200).factor == 1
+
+
+def test_slow_harm_after_a_rewind_does_not_become_usual():
+    world = World(lambda step, factor: (step >= 500) * {1: 1, 0.5: 0.2, 0.25: 0.01}.get(factor, 0)).run_to(
+        1500
+    )
+    assert world.factor == 0.125
+    assert world.damage < 0.3
+
+
+def test_troubles_far_apart_cut_nothing():
+    world = World(lambda step, factor: 5 * (step in (500, 1000, 1500))).run_to(1800)
+    assert (len(world.all(Rewind)), world.factors) == (3, [])
+
+
+def test_a_slow_divergence_goes_back_to_the_oldest_snapshot():
+    world = World(lambda step, factor: 0.002 * (step > 2000)).run_to(3200)
+    when, to_step = world.all(Rewind)[0]
+    assert when - to_step > 100
+
+
+def test_changed_data_keeps_the_newer_weights_and_cuts_nothing():
+    world = World(data=lambda step: 2 * (step >= 500)).run_to(1500)
+    (aside, _), (_, back_to) = world.all(Rewind)
+    assert (back_to, world.factors) == (aside, [])
+
+
+def test_changed_data_keeps_the_restored_weights_if_they_are_better():
+    world = World(lambda step, factor: 3 * (step == 500), lambda step: 2 * (step >= 500)).run_to(1500)
+    assert (len(world.all(Rewind)), world.damage, world.factors) == (1, 0, [])
+
+
+def test_data_that_comes_and_goes_is_judged_twice_and_no_more():
+    world = World(data=lambda step: 2 * (step > 500 and step % 200 < 60)).run_to(2200)
+    assert len(world.all(Rewind)) <= 4
+    assert world.factors == []
+
+
+@pytest.mark.parametrize(("length", "rewinds"), [(9, 0), (10, 1), (60, 1)])
+def test_nan_batches_are_non_finite_from_the_tenth_on(length, rewinds):
+    world = World(data=lambda step: math.nan if 500 <= step < 500 + length else 0).run_to(900)
+    assert len(world.all(Rewind)) == len(world.all(NonFinite)) == rewinds
+    assert (world.step, world.factors) == (900, [])
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        {"harm": lambda step, factor: 5 * (step >= 500)},
+        {"harm": lambda step, factor: math.nan if step >= 500 else 0},
+        {"data": lambda step: math.nan if step >= 500 else 0},
+    ],
+)
+def test_with_no_end_to_it_the_last_good_snapshot_is_put_back(trouble):
+    world = World(**trouble).run_to(1000)
+    assert len(world.all(GiveUp)) == 1
+    assert len(world.all(Rewind)) <= 10
+    assert (world.damage, world.policy.withholds) == (0, True)
+
+
+@pytest.mark.parametrize(("snapshots", "every"), [(2, 1), (2, 25), (3, 3), (8, 200)])
+def test_any_number_and_spacing_keeps_a_sound_snapshot(snapshots, every):
+    world = World(lambda step, factor: 5 * (step in (601, 1203)), snapshots=snapshots, every=every)
+    assert max(len(world.run_to(step).kept) for step in range(1500)) <= snapshots
+    assert (len(world.all(Rewind)), world.damage) == (2, 0)
+
+
+def test_older_snapshots_lie_ever_further_apart():
+    marks, reach = Marks(4, 25), []
+    for step in range(0, 5000, 25):
+        marks.add(Mark(step, None, None), marks[-1] if marks else None)
+        reach.append(step - marks[0].step)
+    assert marks.steps[-2:] == (4950, 4975)
+    assert min(reach[20:]) >= 100
+
+
+def test_by_hand_it_takes_the_newest_that_is_old_enough_else_the_oldest():
+    policy = World().run_to(1000).policy
+    oldest, older, newer, _ = policy.marks.steps
+    assert policy.by_hand(1000, 1000 - newer).to_step == newer
+    assert policy.by_hand(1000, 1001 - newer).to_step == older
+    assert policy.by_hand(1000, 10**6).to_step == oldest
+
+
+def test_its_memory_survives_json():
+    memory = World(lambda step, factor: step >= 500).run_to(540).policy.memory
+    assert memory.factor < 1
+    assert msgspec.json.decode(msgspec.json.encode(memory), type=Memory) == memory

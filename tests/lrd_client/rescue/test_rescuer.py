@@ -1,0 +1,153 @@
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+
+import lrd
+from lrd_client import Rescue, attach, find_lr
+from lrd_client._rescue import memory
+from support.patient import Patient, adamw, batch, network, same
+
+
+def test_the_first_line_states_the_memory(capsys):
+    run = Patient(rescue={"snapshots": 10}).train_to(1)
+    weights, states, _ = run.state()
+    tensors = [*weights.values(), *(tensor for state in states[0].values() for tensor in state.values())]
+    size = 10 * sum(tensor.nbytes for tensor in tensors)
+    assert (
+        f"rescue keeps 10 snapshots in {size / 1000:.1f} kB of host" in capsys.readouterr().err.split("\n")[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/job/task", {"job/memory.max": 9000, "job/memory.current": 6000, "job/task/memory.max": "max"}),
+        (
+            "4:memory:/job",
+            {"memory/job/memory.limit_in_bytes": 9000, "memory/job/memory.usage_in_bytes": 6000},
+        ),
+    ],
+)
+def test_too_little_memory_in_a_control_group_is_refused_at_attach(line, files, tmp_path, monkeypatch):
+    prefix = "total_" * ("memory:" in line)
+    stat = next(iter(files)).rpartition("/")[0] + "/memory.stat"
+    for name, content in {
+        **files,
+        stat: f"{prefix}inactive_file 1000\n{prefix}active_file 500",
+        "own": line,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    with pytest.raises(lrd.Refused, match=r"need 6.7 kB of host memory, and 4.5 kB is free.*snapshots=2\)"):
+        Patient()
+    assert Patient(rescue={"snapshots": 2}).train_to(3).hook.step_count == 3
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        (lambda model, optimizer: Rescue(optimizer), "takes a torch.nn.Module"),
+        (lambda model, optimizer: Rescue(model, snapshots=1), "snapshots"),
+        (lambda model, optimizer: Rescue(model, every=0), "every"),
+        (lambda model, optimizer: Rescue(model, automatic="no"), "True or False"),
+        (lambda model, optimizer: attach(optimizer, rescue=True), r"rescue=Rescue\(model\)"),
+        (lambda model, optimizer: attach(optimizer, rescue=Rescue(network())), "none of the optimizer's"),
+        (lambda model, optimizer: attach(optimizer, rescue=Rescue(model), manual=True), "manual=True"),
+        (lambda model, optimizer: attach(optimizer, rescue=Rescue(model)).before_step(), "before_step"),
+        (lambda model, optimizer: attach(optimizer, rescue=Rescue(model)).join_hook(), "Join"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(wrong, words):
+    model = network()
+    with pytest.raises(lrd.Refused, match=words):
+        wrong(model, adamw(model.parameters()))
+
+
+def test_with_no_end_to_it_the_weights_are_good_when_it_raises():
+    run = Patient(nan=range(70, 1000))
+    good = run.train_to(50).weights()
+    with pytest.raises(lrd.LrdError, match="rescue has given up on train at step 17"):
+        run.train_to(1000)
+    assert same(run.weights(), good)
+
+
+@pytest.mark.parametrize("runs_actions", [True, False])
+def test_a_script_that_reads_should_stop_is_stopped(runs_actions):
+    saved = []
+    run = Patient(actions={"save": lambda: saved.append(run.weights())})
+    run.train_to(70).optimizers[0].param_groups[0]["lr"] = 1e6
+    while not run.hook.should_stop:
+        assert run.train_to(run.passes + 1).passes < 400
+        if runs_actions:
+            run.hook.run_actions()
+    assert max(weight.abs().max() for weight in run.weights()) < 2
+    assert same(saved, [run.weights()] * runs_actions)
+
+
+def test_a_cut_and_its_easing_survive_a_resume_from_just_before_the_cut():
+    run = Patient(corrupt=[70, 95])
+    while run.hook.lr == 0.01:
+        checkpoint = copy.deepcopy([run.model.state_dict(), run.optimizers[0].state_dict()])
+        assert run.train_to(run.passes + 1).passes < 130
+    cut_at, expected = run.passes - 1, run.train_to(220).weights()
+    assert run.hook.lr == 0.01
+    run.hook.close()
+
+    resumed = Patient()
+    resumed.model.load_state_dict(checkpoint[0])
+    resumed.optimizers[0].load_state_dict(checkpoint[1])
+    resumed.passes = cut_at
+    assert resumed.train_to(cut_at + 1).hook.lr == 0.005
+    assert resumed.train_to(220).hook.lr == 0.01
+    torch.testing.assert_close(resumed.weights()[-2:], expected[-2:], atol=0.05, rtol=0)
+
+
+def test_a_load_drops_the_snapshots_of_the_weights_that_it_replaces():
+    run = Patient(corrupt=[101])
+    checkpoint = copy.deepcopy([run.train_to(60).model.state_dict(), run.optimizers[0].state_dict()])
+    loaded = run.weights()
+    run.train_to(100).model.load_state_dict(checkpoint[0])
+    run.optimizers[0].load_state_dict(checkpoint[1])
+    assert same(run.train_to(110).weights(), loaded)
+
+
+def test_without_automatic_nothing_is_skipped():
+    assert Patient(nan=[2], rescue={"automatic": False}).train_to(30).weights()[0].isnan().all()
+
+
+def test_a_script_that_records_no_loss_is_told_and_still_gets_its_skips(capsys):
+    run = Patient(nan=[3])
+    run.hook.record = lambda loss: None
+    assert run.train_to(110).is_well()
+    assert "Call hook.record(loss=loss)" in capsys.readouterr().err
+
+
+def test_a_sweep_that_explodes_is_not_rescued(capsys):
+    run = Patient().train_to(40)
+    before = run.weights()
+
+    def train_step(pair):
+        run.model.zero_grad()
+        (loss := (run.model(pair[0]) - pair[1]).square().mean()).backward()
+        run.optimizers[0].step()
+        run.hook.record(loss=loss)
+        return loss
+
+    find_lr(run.model, run.optimizers[0], [batch(0)], train_step)
+    assert same(run.weights(), before)
+    assert run.train_to(60).hook.step_count == 60
+    assert "rewound" not in capsys.readouterr().err
+
+
+def test_it_keeps_no_optimizer_alive():
+    run = Patient().train_to(30)
+    optimizer, hook = weakref.ref(run.optimizers[0]), run.hook
+    del run
+    gc.collect()
+    assert optimizer() is None
+    assert "closed" in repr(hook)

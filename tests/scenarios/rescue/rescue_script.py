@@ -1,0 +1,80 @@
+"""Two ranks, of which only the second has accidents. Each saves what the test compares."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+import lrd
+from lrd_client import Rescue, attach
+from support.patient import adamw, batch, network
+
+
+def local(tensor):
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+class Run:
+    def __init__(self, kind, name, rescue=True, **options):
+        model = network()
+        self.model = (
+            torch.nn.parallel.DistributedDataParallel(model)
+            if kind == "ddp"
+            else fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+        )
+        self.optimizer = adamw(self.model.parameters())
+        self.hook = attach(self.optimizer, run=name, rescue=Rescue(self.model) if rescue else None, **options)
+
+    def train_to(self, last, nan=False):
+        while (step := self.hook.step_count) < last:
+            inputs, targets = batch(step, dist.get_rank())
+            (loss := (self.model(inputs) - targets).square().mean()).backward()
+            if nan and dist.get_rank() == 1:
+                local(next(self.model.parameters()).grad)[0, 0] = torch.nan
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.hook.record(loss=loss)
+        weights = self.model.parameters()
+        return [(w if local(w) is w else w.full_tensor()).detach().clone() for w in weights]
+
+    def corrupt(self):
+        if dist.get_rank() == 1:
+            local(next(self.model.parameters())).data.neg_()
+
+
+def main():
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    for kind in "ddp", "fsdp":
+        seen = {"unguarded": Run(kind, "unguarded", rescue=False).train_to(30)}
+        run = Run(kind, kind)
+        seen["before the NaN"] = seen["healthy"] = run.train_to(30)
+        seen["after the NaN"] = run.train_to(31, nan=True)
+        seen["at 50"] = run.train_to(50)
+        run.train_to(70)
+        run.corrupt()
+        seen["rewound"] = run.train_to(80)
+        run.train_to(90)
+        run.corrupt()
+        run.train_to(110)
+        seen["rate"] = run.hook.lr
+        if rank == 0:
+            lrd.Control(kind).rewind(wait=False)
+        done = torch.zeros(())
+        while not done:
+            seen["at the end"] = run.train_to(run.hook.step_count + 5)
+            done += rank == 0 and not lrd.Control(kind).status().actions
+            dist.broadcast(done, 0)
+        run.hook.close()
+        torch.save(seen, Path(sys.argv[1]) / f"{kind}-{rank}.pt")
+
+    with pytest.raises(lrd.Refused, match="process_group"):
+        Run("ddp", "alone", process_group=False)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""A rescue as an operator meets it: through a real daemon, `lrctl`, an export, and two ranks."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import lrd
+from lrd_client import EMA
+from support.daemon import lrctl
+from support.patient import Patient, same
+from support.torchrun import torchrun
+from support.waiting import until
+
+
+def test_every_act_is_on_record_and_an_export_replays_them_all(daemon, tmp_path):
+    def patient(**options):
+        run = Patient(nan=[30], corrupt=[70, 95], **options)
+        run.ema = EMA(run.model, 0.9, optimizer=run.optimizers)
+        return run
+
+    run = patient().train_to(200)
+    until(lambda: daemon.control.status().step == 200)
+    oldest, *_, newest = daemon.control.status().snapshots
+    assert f"can rewind up to {200 - oldest} steps" in lrctl("status").stdout
+
+    daemon.control.rewind(steps=0, at=201, wait=False)
+    until(lambda: run.hook._session.connection.snapshot.actions)
+    run.train_to(220).hook.close()
+    until(lambda: daemon.control.status().state == "finished")
+    acts = [
+        (e.event, e.step, e.to_step) for e in daemon.control.history() if e.event in ("skipped", "rewound")
+    ]
+    assert [act for act in acts if act[0] == "rewound"] == [
+        ("rewound", 76, 50),
+        ("rewound", 101, 85),
+        ("rewound", 201, newest),
+    ]
+    assert acts[0] == ("skipped", 30, None)
+    history = lrctl("history").stdout
+    for words in "back to step 50: the loss rose from", "8 updates were withheld", "scale 0.5", "via rescue":
+        assert words in history
+
+    (export := tmp_path / "export.json").write_text(lrctl("export").stdout)
+    assert same(patient(replay=export).train_to(220).state(), run.state())
+    # The record decides, and not the policy: with no accident and other snapshots, it comes out the same.
+    assert same(Patient(replay=export, rescue={"every": 7}).train_to(220).weights(), run.weights())
+    with pytest.raises(lrd.Refused, match=r"rescue=Rescue\(model\)"):
+        Patient(replay=export, rescue=False)
+    with pytest.raises(lrd.Refused, match="at step 50 or earlier"):
+        Patient(replay=export, start_step=60)
+
+
+def test_a_rewind_by_hand_is_confirmed_also_in_a_pause(daemon):
+    run = Patient(rescue={"automatic": False, "every": 10, "snapshots": 2})
+    weights = {step: run.train_to(step).weights() for step in (20, 30)}
+    run.train_to(35).hook.run_actions()
+    until(lambda: daemon.control.status().step == 35)
+    daemon.control.rewind(steps=1, wait=False, request_id="first")
+    until(lambda: run.hook._session.connection.snapshot.actions)
+    assert same(run.train_to(36).weights(), weights[30])
+    reply = daemon.control.rewind(steps=1, request_id="first")
+    assert (reply.outcome, reply.step, reply.to_step) == ("done", 36, 30)
+
+    daemon.control.pause(wait=False)
+    until(lambda: run.hook._session.connection.snapshot.actions)
+    with ThreadPoolExecutor() as pool:
+        paused = pool.submit(run.hook.run_actions)
+        until(lambda: daemon.control.status().health == "paused")
+        answer = lrctl("rewind", "--json")
+        daemon.control.unpause()
+        paused.result()
+    assert (answer.returncode, json.loads(answer.stdout)["to_step"]) == (0, 20)
+    assert same(run.weights(), weights[20])
+    with pytest.raises(lrd.Refused, match="--steps"):
+        daemon.control.rewind(steps=-1)
+
+    plain = Patient(rescue=False, run="plain").train_to(1)
+    until(lambda: len(daemon.control.runs()) == 2)
+    refusal = lrctl("rewind", "--run", "plain")
+    assert (refusal.returncode, plain.hook.step_count) == (1, 1)
+    assert "rescue=Rescue(model)" in refusal.stderr
+
+
+def test_ranks_skip_and_rewind_together_under_ddp_and_fsdp2(daemon, tmp_path):
+    with torchrun(2, Path(__file__).with_name("rescue_script.py"), tmp_path):
+        pass
+    for kind in "ddp", "fsdp":
+        first, second = (torch.load(tmp_path / f"{kind}-{rank}.pt") for rank in range(2))
+        assert same(first, second)
+        assert same(first["healthy"], first["unguarded"])
+        assert same(first["after the NaN"], first["before the NaN"])
+        assert same(first["rewound"], first["at 50"])
+        assert first["rate"] == 0.005
+        events = [event.event for event in daemon.control.history(kind)]
+        assert (events.count("rewound"), events.count("done")) == (3, 1)
