@@ -66,7 +66,7 @@ def test_the_readmes_line_and_commands_work(daemon, tmp_path, monkeypatch):
 
 
 def test_the_signal_file_example_parses():
-    assert len(parse(*blocks(section("lrctl", "What to write")))) == 3
+    assert len(parse(*blocks(section("signal-files", "What to write")))) == 3
 
 
 def test_the_protocol_page_names_every_key_of_the_answers():

@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import pytest
@@ -8,11 +9,16 @@ from scenarios.manual.pages import blocks, text
 LINKS_PAGE = text("schedules")
 
 
+def defaults(function):
+    return [(name, field.default) for name, field in inspect.signature(function).parameters.items()]
+
+
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"file", "socket"}))
-def test_the_page_lists_each_links_fields_in_order(kind):
-    section = LINKS_PAGE.split(f"\n### {kind}\n")[1].split("| field |")[1].split("\n\n")[0]
-    first_cells = " ".join(re.findall(r"^\|([^|]*)\|", section, re.MULTILINE))
-    assert tuple(re.findall(r"`(\w+)`", first_cells)) == KINDS[kind].__struct_fields__
+def test_the_page_gives_each_links_fields_and_defaults(kind):
+    (written,) = re.findall(rf"^\| `{kind}` \| `(.*?)` \|", LINKS_PAGE, re.MULTILINE)
+    exec(f"def {written}: ...", scope := {})
+    link = KINDS[kind]
+    assert defaults(scope[link.__name__]) == defaults(link)
 
 
 def test_the_example_files_preview_as_shown(write, command, tmp_path, monkeypatch):
