@@ -57,7 +57,7 @@ class OverrideDraft:
             schedule=schedule,
             at=at,
             delay=delay,
-            over=_length(self.over, "--over", facts),
+            over=_length(self.over, "the length" if self.text.startswith("cooldown") else "--over", facts),
             shape=self.shape,
             duration=_length(self.duration, "--for", facts),
             force=self.force,

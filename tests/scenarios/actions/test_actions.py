@@ -252,6 +252,7 @@ def test_what_cannot_be_done_is_refused_with_the_remedy(daemon):
     bare.hook.close()
     until(lambda: control.status().state == "finished")
     assert "Resume the run" in refused(control.pause, run="train")
+    assert "still lives, kill it" in refused(control.stop, save=False, run="train")
 
     run = Loop()
     run.update(5)

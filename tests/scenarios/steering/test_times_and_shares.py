@@ -22,7 +22,7 @@ def paced(seconds):
 def test_a_time_waits_for_the_real_pace_and_the_reply_uses_the_senders_clock(daemon):
     run = Trainer()
     run.update()
-    with pytest.raises(Refused, match=r"pace is not known yet.*Count in steps"):
+    with pytest.raises(Refused, match=r"the length is 2h, but .* pace is not known yet.*Count in steps"):
         daemon.control.cooldown("2h")
     daemon.signal_file().write_text("scale 0.5 --for 1h\n")
     until(lambda: "pace is not known" in str(daemon.control.status().problems))

@@ -128,8 +128,10 @@ def _check(run: Run, action: Action) -> None:
     record, facts = run.record, run.record.facts
     if record.state != "running":
         raise Refused(
-            f"{run.name} is {record.state}, so there is no trainer to {action.text}",
-            "Resume the run, and ask again.",
+            f"{run.name} is {record.state}, so there is no trainer to carry out `{action.text}`",
+            "If its process still lives, kill it."
+            if action.name == "stop"
+            else "Resume the run, and ask again.",
         )
     if facts.missing_ranks:
         raise Refused(missing_ranks(facts), "Attach, and load checkpoints, on every rank.")
