@@ -9,6 +9,7 @@ import torch
 
 from lrd import protocol
 from lrd.daemon.core.signal_text import parse
+from lrd_client import Rescue
 from scenarios.actions.loop import Loop
 from scenarios.manual.pages import PAGES, blocks, section, text
 from support.daemon import BIN, lrctl
@@ -55,7 +56,11 @@ def test_the_readmes_line_and_commands_work(daemon, tmp_path, monkeypatch):
     assert run.update() == 1e-4
     run.hook.close()
 
-    run = Loop(run="gpt")
+    run = Loop(run="gpt", attached=False)
+    model = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    run.optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run.options["rescue"] = Rescue(model)
+    run.attach()
     run.update()
     table = text("README").split("| I want to |")[1].split("\n\n")[0]
     commands = re.findall(r"`lrctl (.*?)`", table)

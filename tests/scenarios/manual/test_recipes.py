@@ -179,20 +179,25 @@ def test_preemption_under_slurm(daemon, shell, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
-def test_the_on_call_script_is_steered_cooled_stopped_and_resumed(daemon, shell, tmp_path):
+def test_the_on_call_script_is_steered_rescued_cooled_stopped_and_resumed(daemon, shell, tmp_path):
     (tmp_path / "train.py").write_text(*blocks(text("on-call"), "python"))
-    steering, cooling, resuming = recipe("on-call", "Try it")
+    steering, accident, cooling, resuming = recipe("on-call", "Try it")
     with ThreadPoolExecutor(1) as pool:
         training = pool.submit(shell, "echo $$ >pid; exec python train.py")
         try:
             assert "muon 2.00e-03 -> 1.00e-03, adamw 1.00e-03 -> 5.00e-04" in shell(steering)
+            until(lambda: daemon.control.status().step > 100)  # a person types no faster
+            shell(accident)
+            until(lambda: {"rewound", "skipped"} <= {event.event for event in daemon.control.history()})
+            assert "the weights are those of step" in shell(recipe("on-call", "NaN or divergence")[0])
             shell(cooling)
         except BaseException:
             os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
             raise
         training.result()
         cooled = daemon.control.status()
-        assert cooled.lr == 0
+        assert (cooled.lr, cooled.health) == (0, "ok")
+        assert cooled.loss < 1
         assert [path.name for path in tmp_path.glob("*.pt")] == [f"step-{cooled.step}.pt"]
 
         training = pool.submit(shell, resuming)
