@@ -70,10 +70,11 @@ def test_rescue_a_spike(shell):
     assert run.rates == [rate * 0.33 if step in lowered else rate for step, rate in schedule]
 
 
-def test_extend_a_run(shell, tmp_path):
+def test_extend_a_run(daemon, shell, tmp_path):
     schedule, commands = recipe("recipes", "Extend a run")
     (tmp_path / "longer.toml").write_text(schedule)
-    run = gpt(lr=0.05)
+    run = gpt(lr=0.1)
+    run.send(daemon.control.set, 0.05)
     start = steer(run, shell, commands)
     run.update(210)
     assert run.rates[start] == pytest.approx(0.05, rel=0.01)
@@ -183,7 +184,7 @@ def test_the_on_call_script_is_steered_rescued_cooled_stopped_and_resumed(daemon
     (tmp_path / "train.py").write_text(*blocks(text("on-call"), "python"))
     steering, accident, cooling, resuming = recipe("on-call", "Try it")
     with ThreadPoolExecutor(1) as pool:
-        training = pool.submit(shell, "echo $$ >pid; exec python train.py")
+        training = pool.submit(shell, "echo $$ >pid; exec env LRD_RUN=gpt python train.py")
         try:
             assert "muon 2.00e-03 -> 1.00e-03, adamw 1.00e-03 -> 5.00e-04" in shell(steering)
             until(lambda: daemon.control.status().step > 100)  # a person types no faster
