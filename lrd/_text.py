@@ -95,6 +95,15 @@ def rate_text(rate: float | None) -> str:
     return "-" if rate is None else f"{rate:.2e}"
 
 
+def short_number(value: float) -> str:
+    """The shortest text that reads back as `value`: 0.5, 1e-4, 20."""
+    if 0 < value < 0.01:
+        text = next(text for digits in range(17) if float(text := f"{value:.{digits}e}") == value)
+    else:
+        text = repr(value).removesuffix(".0")
+    return text.replace("e-0", "e-").replace("e+", "e")
+
+
 def span(seconds: float) -> str:
     for size, unit in (86400, "d"), (3600, "h"), (60, "min"):
         if seconds >= 2 * size:

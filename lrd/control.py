@@ -15,6 +15,7 @@ from lrd._errors import Refused, suggest
 from lrd._net.endpoint import Endpoint
 from lrd._net.requester import Answered, Requester
 from lrd._records.pages import Sieve, wants_run
+from lrd._steering.knobs import words
 from lrd._steering.timing import with_zone
 from lrd._text import non_negative, number, plain, read_rate
 from lrd.protocol import Reply
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["Control"]
 
 _T = TypeVar("_T")
+Knobs = Mapping[str, float | str] | None
 _Answered = Answered  # release 0.1.0 pickled the daemon's refusals under this name
 
 
@@ -78,13 +80,15 @@ class Control:
         self._run = run or os.environ.get("LRD_RUN") or None
         self._requester = Requester(Endpoint(endpoint, key))
 
-    def set(self, lr: float | str, **options: Unpack[Timing]) -> Reply:
-        """Use the rate `lr`, which may be a share of the run's peak: `"10%"`."""
-        return self._change(protocol.Set(lr=rate_argument(lr)), options)
+    def set(self, lr: float | str | None = None, *, knobs: Knobs = None, **options: Unpack[Timing]) -> Reply:
+        """Use the rate `lr`, which may be a share of the run's peak: `"10%"`, and these `knobs` by name."""
+        return self._change(set_request(lr, knobs), options)
 
-    def scale(self, factor: float | str, **options: Unpack[Timing]) -> Reply:
-        """Multiply whatever rate lies beneath by `factor`."""
-        return self._change(protocol.Scale(factor=non_negative(factor, "the factor")), options)
+    def scale(
+        self, factor: float | str | None = None, *, knobs: Knobs = None, **options: Unpack[Timing]
+    ) -> Reply:
+        """Multiply whatever rate lies beneath by `factor`, and each of `knobs` by its own factor."""
+        return self._change(scale_request(factor, knobs), options)
 
     def cooldown(self, length: int | str, to: float | str = 0.0, **options: Unpack[Timing]) -> Reply:
         """Ramp to the rate `to` over `length`, and hold it. `then="stop"` ends the run there."""
@@ -119,7 +123,7 @@ class Control:
         return self._change(protocol.Undo() if over is None else protocol.UndoOver(over=over), options)
 
     def clear(self, id: str | None = None, **options: Unpack[Ramp]) -> Reply:
-        """End the override `id`, or cancel that action. `over` ramps back.
+        """End the override `id` or those of the knob so named, or cancel that action. `over` ramps back.
 
         With no id, end all overrides and retire the signal file.
         """
@@ -154,6 +158,11 @@ class Control:
     def status(self, run: str | None = None) -> protocol.Status:
         """The run's rate, and why it has that rate."""
         return self._ask(protocol.GetStatus(run=run or self._run), protocol.Status)
+
+    def knobs(self, run: str | None = None) -> list[protocol.KnobStatus]:
+        """What can be changed beside the rate, each with its value, its source and its range."""
+        protocol.require(["knobs"], self._ping().capabilities)
+        return self.status(run).knobs
 
     def runs(
         self, *, match: Sequence[str] = (), last: int | None = None, since: datetime | timedelta | None = None
@@ -276,6 +285,19 @@ def _age(since: datetime | timedelta | None) -> float | None:
     if isinstance(since, datetime):
         since = datetime.now(UTC) - since.astimezone(UTC)
     return None if since is None else max(0.0, since.total_seconds())
+
+
+def set_request(lr: object, knobs: Knobs) -> protocol.Set:
+    rate, named = words.read(lr, knobs)
+    if not named:
+        return protocol.Set(lr=rate_argument(rate))
+    return protocol.SetKnobs(lr=None if rate is None else rate_argument(rate), knobs=dict(named))
+
+
+def scale_request(factor: object, knobs: Knobs) -> protocol.Scale:
+    given, named = words.read(factor, knobs)
+    amount = None if given is None and named else non_negative(given, "the factor")
+    return protocol.ScaleKnobs(factor=amount, knobs=dict(named)) if named else protocol.Scale(factor=amount)
 
 
 def rate_argument(value: object) -> float | str:

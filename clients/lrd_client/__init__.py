@@ -10,8 +10,9 @@ from lrd_client._aids.finder.find import find_lr
 from lrd_client._aids.keyframe_lr import KeyframeLR
 from lrd_client._attach import attach
 from lrd_client._hook import Hook
+from lrd_client._knobs.declared import Knob
 from lrd_client._rescue.settings import Rescue
 
-__all__ = ["EMA", "Hook", "KeyframeLR", "Rescue", "attach", "build_optimizer", "find_lr"]
+__all__ = ["EMA", "Hook", "KeyframeLR", "Knob", "Rescue", "attach", "build_optimizer", "find_lr"]
 
 _old_paths.keep_importable()

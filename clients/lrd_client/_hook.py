@@ -17,16 +17,17 @@ from lrd import protocol
 from lrd._errors import Refused
 from lrd._records import checkpoint
 from lrd._records.checkpoint import SavedState
-from lrd._text import non_negative
 from lrd.chain import Chain
 from lrd.chain._door import Progress
-from lrd.control import Ramp, Timing, rate_argument, scalar_argument
+from lrd.control import Knobs, Ramp, Timing, rate_argument, scalar_argument, scale_request, set_request
 from lrd.protocol import Reply
 from lrd_client._actions.acting import Acting
 from lrd_client._actions.runner import Actions
 from lrd_client._daemon.reporter import Farewell
 from lrd_client._health.recording import Recording
 from lrd_client._health.transit import scalar
+from lrd_client._knobs.panel import Panel
+from lrd_client._knobs.tuning import Tuning
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.join import CatchUp
@@ -59,7 +60,7 @@ def open_hooks() -> "list[Hook]":
     return list(dict.fromkeys(_open.values()))
 
 
-class Hook(Acting, Recording):
+class Hook(Acting, Recording, Tuning):
     """Steers one run. `attach` makes it. It closes itself at exit, or with its optimizer.
 
     Call it from the thread that trains.
@@ -83,6 +84,7 @@ class Hook(Acting, Recording):
         self._attachment = Attachment(members, manual=manual)
         self._stepper = Stepper(members, options.default_ratio(members.first), self._attachment.notice_load)
         self._actions = Actions(functions, lambda: self._stepper.step, self._stepper.alert)
+        self._knobs = Panel(members)
         self._framework: tuple[str, Callable[[], int]] | None = None
         self._undo: list[Callable[[], object]] = []
         self._rescuer: Rescuer | None = None
@@ -145,13 +147,15 @@ class Hook(Acting, Recording):
     # The script's own changes take `lrd.Control`'s arguments. They need no daemon, never wait, and raise only
     # for a bad argument. They hold from the next update, and of several ranks only rank 0's calls count.
 
-    def set(self, lr: float | str, **options: Unpack[Timing]) -> Reply:
-        """Use the rate `lr`. The reply's `id` is for `clear`."""
-        return self._change(protocol.Set(lr=rate_argument(lr)), options)
+    def set(self, lr: float | str | None = None, *, knobs: Knobs = None, **options: Unpack[Timing]) -> Reply:
+        """Use the rate `lr`, and these `knobs` by name. The reply's `id` is for `clear`."""
+        return self._change(set_request(lr, knobs), options)
 
-    def scale(self, factor: float | str, **options: Unpack[Timing]) -> Reply:
-        """Multiply whatever rate lies beneath by `factor`."""
-        return self._change(protocol.Scale(factor=non_negative(factor, "the factor")), options)
+    def scale(
+        self, factor: float | str | None = None, *, knobs: Knobs = None, **options: Unpack[Timing]
+    ) -> Reply:
+        """Multiply whatever rate lies beneath by `factor`, and each of `knobs` by its own factor."""
+        return self._change(scale_request(factor, knobs), options)
 
     def cooldown(self, length: int | str, to: float | str = 0.0, **options: Unpack[Timing]) -> Reply:
         """Ramp to the rate `to` over `length`, and hold it. The run does not stop."""
@@ -160,7 +164,7 @@ class Hook(Acting, Recording):
         )
 
     def clear(self, id: str | None = None, **options: Unpack[Ramp]) -> Reply:
-        """End the script's override `id`, or all of the script's. Those that an operator sent stay."""
+        """End the script's override `id`, its overrides of that knob, or all of them. An operator's stay."""
         return self._change(protocol.Clear(override=id), options)
 
     def before_step(self) -> None:
@@ -320,7 +324,7 @@ class Hook(Acting, Recording):
             self._begin(state, opening, session)
 
     def _begin(self, state: SavedState, opening: Opening, earlier: Session | None) -> None:
-        session = Session(self._options, self._ranks, state, opening, self._actions, earlier)
+        session = Session(self._options, self._ranks, state, opening, self._actions, self._knobs, earlier)
         session.publish(framework=self._framework)
         self._session, self._recorder = session, session.recorder
         self._stepper.begin(session)

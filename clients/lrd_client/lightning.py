@@ -15,7 +15,7 @@ from lrd._errors import Refused
 from lrd._positions import count
 from lrd.chain import Chain
 from lrd_client._callback import BaseCallback, Keywords
-from lrd_client._frameworks import lightning_means
+from lrd_client._frameworks import clipping, lightning_means
 from lrd_client._health.taps import clip_and_tell, clips_plainly
 from lrd_client._hook import Hook
 from lrd_client._torch import workers
@@ -63,6 +63,7 @@ class LrdCallback(BaseCallback, _Callback):
     """
 
     _unshield: Callable[[], None] | None = None
+    _clipping: clipping.Clipping | None = None
 
     def __init__(
         self,
@@ -103,6 +104,7 @@ class LrdCallback(BaseCallback, _Callback):
             model=trainer.model,
         )
         hook._show_step_of("Lightning", lambda: trainer.global_step)
+        self._clipping = clipping.under_lightning(hook, trainer)
         self._steps_seen, self._log_due, self._held_back = hook.step_count, False, []
         if steered == 1 and clips_plainly(plugin := trainer.precision_plugin):  # several clip in parts
             self._wrap(plugin, "clip_grad_by_norm", partial(self._clip, plugin, optimizers[0]))
@@ -111,11 +113,17 @@ class LrdCallback(BaseCallback, _Callback):
             self._wrap(other, "lr_find", self._stand_aside)
             self._wrap(other, "scale_batch_size", self._stand_aside)
 
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if self._clipping is not None:
+            self._clipping.put_in()
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if (hook := self._hook) is None:
             return
+        if self._clipping is not None:
+            self._clipping.take_out()
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             batches = trainer.accumulate_grad_batches  # Lightning has divided the loss by this
@@ -148,6 +156,9 @@ class LrdCallback(BaseCallback, _Callback):
         if self._unshield is not None:
             self._unshield()
             self._unshield = None
+        if self._clipping is not None:
+            self._clipping.take_out()
+            self._clipping = None
         while self._wrapped:
             other, method = self._wrapped.pop()
             vars(other).pop(method, None)

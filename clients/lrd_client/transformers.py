@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lrd._records import checkpoint
 from lrd.chain import Chain
 from lrd_client._callback import BaseCallback, Keywords, unsteerable
-from lrd_client._frameworks import transformers_means
+from lrd_client._frameworks import clipping, transformers_means
 from lrd_client._health.taps import TransformersTap, calling
 from lrd_client._log import log
 
@@ -56,6 +56,7 @@ class LrdCallback(BaseCallback, TrainerCallback):
     """
 
     _tap: TransformersTap | None = None
+    _clipping: clipping.Clipping | None = None
 
     def __init__(
         self,
@@ -97,8 +98,15 @@ class LrdCallback(BaseCallback, TrainerCallback):
             model=kwargs.get("model") if trainer is None else trainer.model_wrapped,
         )
         self._listen_to(trainer)
+        self._clipping = None if trainer is None else clipping.under_transformers(hook, args)
         hook._show_step_of("transformers", lambda: state.global_step)
         self._training, self._fed_at, self._unmatched = True, state.global_step, None
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._clipping is not None:
+            self._clipping.put_in()
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -170,6 +178,8 @@ class LrdCallback(BaseCallback, TrainerCallback):
 
     def _put_back(self) -> None:
         """With a chain, this also undoes what the scheduler wrote."""
+        if self._clipping is not None:
+            self._clipping.take_out()
         while self._set_aside:
             group, own, shown = self._set_aside.pop()
             if self._chain is not None or group["lr"] is shown:  # else another callback has set a rate

@@ -19,6 +19,7 @@ KEY = "lrd"
 SPARE_KEY = "lrd_state"  # for an optimizer that has a setting of its own under KEY
 VERSION = 1
 WITH_RAMP_BACK = 2  # only a state that holds one gets this version: release 0.1.0 would skip the ramp
+WITH_KNOBS = 3  # likewise: release 0.1.0 would list the override, and leave its knobs alone
 # The live group keeps this constant: a value that changed at each save would recompile a compiled step.
 # The key must be there, since torch.distributed.checkpoint loads only the keys that it finds.
 ATTACHED = "attached"
@@ -84,7 +85,7 @@ def decode(text: object) -> SavedState:
     try:
         if not isinstance(text, str):
             raise ValueError(f"it is a {type(text).__name__}")
-        _check_version(msgspec.json.decode(text, type=_Header).version, WITH_RAMP_BACK)
+        _check_version(msgspec.json.decode(text, type=_Header).version, WITH_KNOBS)
         state = msgspec.json.decode(text, type=SavedState)
         _check_version(state.version, _version_for(state))
         numbers = (
@@ -110,6 +111,8 @@ def decode(text: object) -> SavedState:
 
 
 def _version_for(state: SavedState) -> int:
+    if any(override.has_knobs for override in state.overrides):
+        return WITH_KNOBS
     return WITH_RAMP_BACK if any(override.leaving for override in state.overrides) else VERSION
 
 

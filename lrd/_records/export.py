@@ -17,6 +17,7 @@ FORMAT = "lrd-export"
 VERSION = 1
 WITH_RAMP_BACK = 2  # only a file that holds one gets this version: release 0.1.0 would skip the ramp
 WITH_RESCUE = 3  # likewise: an older release would make the updates that were skipped or rewound
+WITH_KNOBS = 4  # likewise: release 0.1.0 would replay it without the knobs
 _MAX_BYTES = 2**28
 _REMEDY = "Give the file that `lrctl export` printed."
 
@@ -58,7 +59,7 @@ def read_export(path: Path) -> Export:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise Refused("it is not an export", _REMEDY)
-        _check_version(header.version, WITH_RESCUE)
+        _check_version(header.version, WITH_KNOBS)
         record = msgspec.json.decode(text, type=Export, strict=False)
         _check_version(header.version, _version_for(record.changes))
         _check(record.changes)
@@ -70,6 +71,8 @@ def read_export(path: Path) -> Export:
 
 
 def _version_for(changes: Sequence[Step]) -> int:
+    if any(override.has_knobs for change in changes for override in change.put):
+        return WITH_KNOBS
     if any(change.mends for change in changes):
         return WITH_RESCUE
     ramps = any(override.leaving for change in changes for override in change.put)
@@ -100,6 +103,7 @@ def is_sound(override: Override) -> bool:
     return (
         override.start is not None
         and all(math.isfinite(rate) and rate >= 0 for rate in rates)
+        and all(map(math.isfinite, [*override.knobs.values(), *override.origins.values()]))
         and all(length > 0 for length in lengths)
         and all(map(is_sound, override.leaving))
     )

@@ -11,10 +11,11 @@ from lrd._positions import Position
 from lrd._steering import timing
 from lrd._steering.action_text import read_then
 from lrd._steering.aims import Layout
+from lrd._steering.knobs import checks, words
 from lrd._steering.stack import aimed_at, bind_followed, with_fastest
-from lrd._text import non_negative, plain, quoted, read_rate
+from lrd._text import non_negative, plain, quoted, read_rate, short_number
 from lrd.chain._door import Progress, from_data, to_data
-from lrd.protocol import Action, Facts, Override, Shape, Via
+from lrd.protocol import Action, Facts, KnobValue, Override, Shape, Via
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,8 @@ class OverrideDraft:
     reason: str | None
     then: Action | None
     of_peak: bool = False  # `value` is a percentage of the peak
+    knobs: dict[str, KnobValue] = dataclasses.field(default_factory=dict)
+    knobs_only: Literal["set", "scale"] | None = None
 
     @property
     def has_time(self) -> bool:
@@ -64,8 +67,11 @@ class OverrideDraft:
             pinned=self.pinned,
             author=author,
             reason=self.reason,
+            knobs=self.knobs,
+            knobs_only=self.knobs_only,
             **_aim(self.group, facts),
         )
+        override = checks.fitted(override, facts.knobs)
         return replace(override, value=_peak(override, facts) * (value / 100)) if self.of_peak else override
 
 
@@ -93,19 +99,27 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
     }
     kind: Literal["set", "scale", "follow"] = "set"
     value, of_peak, schedule = 0.0, False, None
+    knobs: dict[str, KnobValue] = {}
+    knobs_only: Literal["set", "scale"] | None = None
     match request:
-        case protocol.Set():
-            value, of_peak = read_rate(request.lr, "the rate")
-            text = f"set {_short(value)}{'%' * of_peak}"
-        case protocol.Scale():
-            kind, value = "scale", non_negative(request.factor, "the factor")
-            text = f"scale {_short(value)}"
+        case protocol.Set() | protocol.Scale():
+            verb: Literal["set", "scale"] = "set" if isinstance(request, protocol.Set) else "scale"
+            given = request.lr if isinstance(request, protocol.Set) else request.factor
+            rate, knobs = words.read(given, request.knobs)
+            if rate is None:
+                kind, value, knobs_only = "scale", 1.0, verb
+            elif verb == "set":
+                value, of_peak = read_rate(rate, "the rate")
+            else:
+                kind, value = "scale", non_negative(rate, "the factor")
+            amount = "" if rate is None else f"{'lr=' * bool(knobs)}{short_number(value)}{'%' * of_peak}"
+            text = " ".join(filter(None, [verb, amount, words.pairs_text(knobs)]))
         case protocol.Cooldown():
             if over is not None:
                 raise Refused("a cooldown's length is its ramp, so it takes no --over", "Leave --over out.")
             value, of_peak = read_rate(request.to, "--to")
             over = _optional_length(request.length, "the length")
-            text = f"cooldown {over}" + (f" --to {_short(value)}{'%' * of_peak}" if value else "")
+            text = f"cooldown {over}" + (f" --to {short_number(value)}{'%' * of_peak}" if value else "")
         case protocol.Follow():
             kind, schedule, text = "follow", request.schedule, f"follow {plain(request.name[:200])}"
         case _:
@@ -134,6 +148,8 @@ def draft_of(request: protocol.AnyTimed) -> OverrideDraft:
         reason=check_reason(request.reason),
         of_peak=of_peak and value > 0,
         then=then,
+        knobs=knobs,
+        knobs_only=knobs_only,
     )
 
 
@@ -152,15 +168,6 @@ def _peak(override: Override, facts: Facts) -> float:
     if peak := aimed_at(override, with_fastest(facts.peak, facts.ratios, ())):
         return peak
     raise timing.Untimely(f"{override.text} is a share of the peak rate, which is 0 so far", "Give a rate.")
-
-
-def _short(value: float) -> str:
-    """The shortest text that reads back as `value`: 0.5, 1e-4, 20."""
-    if 0 < value < 0.01:
-        text = next(text for digits in range(17) if float(text := f"{value:.{digits}e}") == value)
-    else:
-        text = repr(value).removesuffix(".0")
-    return text.replace("e-0", "e-").replace("e+", "e")
 
 
 def _optional_length(value: object, name: str) -> Position | None:

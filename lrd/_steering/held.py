@@ -6,15 +6,22 @@ once the update is made, `commit`. Every rank does so with the same arguments, a
 
 import hashlib
 from collections.abc import Container, Iterable, Sequence
+from typing import Literal
 
 from msgspec.structs import replace
 
 from lrd._errors import Refused
 from lrd._steering import guard, own, ramp_back, stack
+from lrd._steering.knobs import checks, waiting, words
 from lrd._steering.plan import Baseline, Plan
 from lrd._steering.stack import Rates
 from lrd.chain._door import Schedule
-from lrd.protocol import Call, Change, Drop, Mend, Override, encode, maker_of, refusing_drop
+from lrd.protocol import Call, Change, Drop, KnobFacts, Mend, Override, encode, maker_of, refusing_drop
+
+_KNOBS_LOST = Refused(
+    "a daemon whose lrd is too old for knobs has kept this override without its values",
+    "Upgrade lrd where the daemon runs, and send it again.",
+)
 
 
 class HeldOverrides:
@@ -30,6 +37,7 @@ class HeldOverrides:
         self.baseline = baseline
         self.head = head
         self.revision = 0
+        self.knobs: Sequence[KnobFacts] | None = None  # rank 0's. With None, nothing is checked against them
         self.held = {override.id: stack.placed(override, step) for override in held}
         self.committed = dict(self.held)
         self._running = {o.id for o in self.held.values() if stack.start_of(o) < step}
@@ -55,9 +63,10 @@ class HeldOverrides:
         """
         self.revision, self._adopted = revision, True
         before, offered_ids = dict(self.held), {override.id for override in offered}
-        for key, override in before.items():
-            if key in ended if override.maker else key not in offered_ids:
-                self._end(Drop(key, "withdrawn"))
+        gone = [o for key, o in before.items() if (key in ended if o.maker else key not in offered_ids)]
+        new = [o for o in offered if not (o.maker or o.id in before or o.id in self._ended)]
+        waits = waiting.is_read_already([*gone, *new], step, self.knobs or ())
+        self._let_go(gone, "withdrawn", step, waits=waits)
         self._ended &= offered_ids
         for override in (override for override in offered if not override.maker):
             if (taken := self.held.get(override.id)) is not None:
@@ -66,7 +75,9 @@ class HeldOverrides:
                 )
             elif override.id not in self._ended:
                 starts = override.leaving and override.start is None
-                self._take(ramp_back.taken(override, before, step) if starts else override, step)
+                self._take(
+                    ramp_back.taken(override, before, step + waits) if starts else override, step, waits
+                )
 
     def obey(self, call: Call, step: int) -> None:
         """Make a change that the training process asked for.
@@ -78,11 +89,16 @@ class HeldOverrides:
         except Refused as refusal:
             self._drops.append(refusing_drop(call.id, "refused", refusal))
             return
-        for key in ended:
-            del self.held[key]
-            self._drops.append(Drop(key, "expired"))
-        if added is not None:
-            self.held[added.id] = added
+        gone = [self.held[key] for key in ended]
+        waits = waiting.is_read_already([*gone, *added], step, self.knobs or ())
+        self._let_go(gone, "expired", step, waits=waits)
+        for override in added:
+            is_new = override.id == call.id and override.at is None and not override.delay
+            self.held[override.id] = override
+            if waits:
+                self.held[override.id] = waiting.postponed(
+                    replace(override, start=None) if is_new else override, step
+                )
 
     def replay(self, put: Iterable[Override], drop: Iterable[str]) -> None:
         """Make a change from an export, in place of `adopt`."""
@@ -117,6 +133,8 @@ class HeldOverrides:
             ).items():
                 self._end(refusing_drop(key, "guard" if key in self.committed else "refused", refusal))
             self._guard_ramps_back(fresh, step, peak, ratios)
+        if peak is not None and self.knobs is not None and any(o.knobs for o in self.held.values()):
+            self._guard_knobs(self.knobs, step, peak, ratios)
         self._replan(step)
         ramps = {o.id for o in self.plan.acting if o.id in fresh and o.over and o.kind != "scale"}
         ramps -= self._under_way
@@ -156,14 +174,27 @@ class HeldOverrides:
         self.head = change.id
         return change
 
-    def _take(self, override: Override, step: int) -> None:
+    def _take(self, override: Override, step: int, waits: bool) -> None:
         at = override.at if override.via == "socket" and override.start is None else None
-        if at is not None and at < step:
-            self._end(refusing_drop(override.id, "refused", past_step(at, step)))
+        is_early = checks.is_early(words.knobs_in(override), self.knobs or ())
+        if at is not None and at < step + is_early:
+            self._end(refusing_drop(override.id, "refused", past_step(at, step + is_early)))
+        elif words.has_lost_knobs(override):
+            self._end(refusing_drop(override.id, "refused", _KNOBS_LOST))
         else:
-            self.held[override.id] = stack.placed(override, step)
+            place = waiting.postponed if waits and at is None else stack.placed
+            self.held[override.id] = place(override, step)
             if override.origin is not None:
                 self._under_way.add(override.id)
+
+    def _let_go(
+        self, gone: Iterable[Override], cause: Literal["withdrawn", "expired"], step: int, *, waits: bool
+    ) -> None:
+        for override in gone:
+            if waits and stack.acts(override, step):
+                self.held[override.id] = waiting.lingering(override, step, cause)
+            else:
+                self._end(Drop(override.id, cause))
 
     def _end(self, drop: Drop) -> None:
         self.held.pop(drop.id, None)
@@ -176,7 +207,7 @@ class HeldOverrides:
         for override in list(self.held.values()):
             try:
                 if stack.stop_of(override) <= step:
-                    self._end(Drop(override.id, "expired"))
+                    self._end(Drop(override.id, override.ending[1] if override.ending else "expired"))
                 elif override.group is not None and not 0 <= override.group < groups:
                     raise Refused(f"the optimizer has no group {override.group}", "lrctl status lists them.")
                 else:
@@ -197,6 +228,23 @@ class HeldOverrides:
             for key, refusal in guard.offenders(acting, fresh, step, peak, ratios).items():
                 if key in fresh:
                     self._end(refusing_drop(key, "refused", refusal))
+
+    def _guard_knobs(
+        self, known: Sequence[KnobFacts], step: int, peak: float, ratios: Sequence[float]
+    ) -> None:
+        """One that holds a declared knob is judged an update ahead, before the script has read its value."""
+        for at in step, step + 1:
+            acting = stack.in_force(self.held.values(), at, self.baseline.live_links)
+            if at == step:
+                fresh = {override.id for override in acting} - self._running
+            else:
+                fresh = {o.id for o in acting if not stack.acts(o, step) and checks.is_early(o.knobs, known)}
+            found = checks.offenders(acting, fresh, known, len(ratios))
+            if at > step and fresh:
+                too_fast = guard.offenders(acting, fresh, at, peak, ratios, self.baseline.ceiling)
+                found |= {key: refusal for key, refusal in too_fast.items() if key in fresh}
+            for key, refusal in found.items():
+                self._end(refusing_drop(key, "refused", refusal))
 
     def _fix_origins(self, ramps: set[str], step: int, beneath: Rates) -> None:
         """A ramp starts from the rate beneath it at its first update, even if that rate moves later."""

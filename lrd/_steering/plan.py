@@ -83,13 +83,14 @@ class Plan:
     ) -> None:
         self.baseline, self.first_step = baseline, step
         self.acting = stack.in_force(map(baseline.localised, held), step, baseline.live_links)
-        self._followed, self._stacked, self._ramps = followed, self.acting, []
+        self._followed, self._ramps = followed, []
+        self._stacked = [override for override in self.acting if override.moves_rate]
         if any(override.leaving for override in self.acting):
             carried = [o for top in self.acting for o in ramp_back.unpacked(top.leaving, step)]
             stacked = stack.in_force(
                 [*self.acting, *map(baseline.localised, carried)], step, baseline.live_links
             )
-            self._stacked = [override for override in stacked if not override.leaving]
+            self._stacked = [override for override in stacked if override.moves_rate and not override.leaving]
             self._ramps = [override for override in stacked if override.leaving]
             held = [*held, *carried]
         layers, first_beneath = self._visible_layers(step)
@@ -236,7 +237,10 @@ class Plan:
 
 def _edges(override: Override) -> tuple[float, ...]:
     start = stack.start_of(override)
-    return start, start + (override.over or 0), stack.stop_of(override)
+    turns = start, override.not_before, stack.stop_of(override)
+    # A declared knob gets its value at the end of the update before, so that one cannot be routine either.
+    eves = tuple(step - 1 for step in turns) if override.has_knobs else ()
+    return *turns, start + (override.over or 0), *eves
 
 
 def _moves(override: Override, step: int) -> bool:

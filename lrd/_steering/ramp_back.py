@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from lrd._errors import Refused
 from lrd._steering import stack
 from lrd._steering.stack import Rates
+from lrd._text import plain
 from lrd.protocol import Override
 
 MOST_AT_ONCE = 4  # each may double the work of an update
@@ -30,6 +31,12 @@ def unpacked(overrides: Iterable[Override], step: int) -> Iterator[Override]:
 def carrying(ramp: Override, ended: Iterable[Override], kept: Iterable[Override], step: int) -> Override:
     """`ramp`, with those of `ended` that the update before `step` used. The others need no ramp."""
     ramp = replace(ramp, leaving=_in_use(ended, step))
+    for name, value in (pair for override in ramp.leaving for pair in override.knobs.items()):
+        if isinstance(value, bool):
+            raise Refused(
+                f"{name} is true or false, so it cannot ramp back",
+                f"First end it by itself: clear {plain(name)}.",
+            )
     if sum(bool(override.leaving) for override in unpacked([ramp, *kept], step)) > MOST_AT_ONCE:
         raise Refused(
             f"{MOST_AT_ONCE} ramps back are under way already", "Wait for one to end, or leave --over out."

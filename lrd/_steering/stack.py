@@ -32,7 +32,8 @@ def rewound(override: Override, step: int) -> Override:
     """
     if override.start is None or override.start < step:
         return override
-    return replace(override, start=override.start if override.pinned else None, origin=None)
+    start = override.start if override.pinned else None
+    return replace(override, start=start, origin=None, origins={}, not_before=0)
 
 
 def restacked(overrides: Iterable[Override], step: int) -> list[Override]:
@@ -66,9 +67,14 @@ def start_of(override: Override) -> int:
 
 def stop_of(override: Override) -> float:
     """The first step at which it is no longer in force."""
-    if override.start is None or override.duration is None:
+    if override.start is None:
         return math.inf
-    return override.start + override.duration
+    stop = math.inf if override.duration is None else override.start + override.duration
+    return stop if override.ending is None else min(stop, override.ending[0])
+
+
+def acts(override: Override, step: int) -> bool:
+    return override.start is not None and max(override.start, override.not_before) <= step < stop_of(override)
 
 
 def live_links(kinds: Iterable[str]) -> list[str]:
@@ -79,7 +85,7 @@ def live_links(kinds: Iterable[str]) -> list[str]:
 
 def in_force(overrides: Iterable[Override], step: int, live_links: Sequence[str]) -> list[Override]:
     """Those that act on `step`, lowest first. `live_links` holds "file" and "socket", highest first."""
-    acting = [o for o in overrides if o.start is not None and o.start <= step < stop_of(o)]
+    acting = [o for o in overrides if acts(o, step)]
     return sorted(acting, key=lambda o: (-live_links.index(o.via), height(o), o.id))
 
 
@@ -170,7 +176,11 @@ def clamped(rates: Rates, max_lr: float | None, acting: Iterable[Override], port
 def covers(upper: Override, lower: Override, groups: int) -> bool:
     """Whether `upper`, lying above `lower`, decides that rate whatever `lower` says."""
     above, beneath = (aimed_groups(override) or range(groups) for override in (upper, lower))
-    return upper.kind != "scale" and above.start <= beneath.start and beneath.stop <= above.stop
+    if lower.moves_rate:
+        decides = upper.kind != "scale"
+    else:
+        decides = upper.knob_verb == "set" and lower.knobs.keys() <= upper.knobs.keys()
+    return decides and above.start <= beneath.start and beneath.stop <= above.stop
 
 
 def hidden_by(
@@ -182,7 +192,9 @@ def hidden_by(
     for kind, answers in links:
         if kind == override.via:
             return None
-        if answers or any(o.via == kind and covers(o, override, groups) for o in acting):
+        if (answers and override.moves_rate) or any(
+            o.via == kind and covers(o, override, groups) for o in acting
+        ):
             return kind
     return None
 

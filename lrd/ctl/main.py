@@ -14,7 +14,7 @@ from lrd._text import plain
 # Section -> command -> (module, summary)
 _COMMANDS = {
     "Change the rate": {
-        "set": ("changes", "Use this rate."),
+        "set": ("changes", "Use this rate, or set knobs: weight_decay=0.05."),
         "scale": ("changes", "Multiply the rate by a factor."),
         "cooldown": ("changes", "Ramp the rate down to 0."),
         "follow": ("changes", "Switch to the schedule in a file."),
@@ -31,6 +31,7 @@ _COMMANDS = {
     },
     "Look": {
         "status": ("looks", "Show a run's rate, and why it has it."),
+        "knobs": ("knobs", "List what can be changed beside the rate."),
         "runs": ("looks", "List the runs."),
         "history": ("looks", "Show who changed what, when and why."),
         "note": ("looks", "Add a line to a run's history."),

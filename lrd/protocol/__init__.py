@@ -39,6 +39,16 @@ from lrd.protocol.codec import (
     is_from_trainer,
     is_refusal,
 )
+from lrd.protocol.knobs import (
+    KNOB_NAME,
+    MAX_KNOBS,
+    KnobFacts,
+    KnobOwner,
+    KnobStatus,
+    KnobType,
+    KnobValue,
+    knob_name,
+)
 from lrd.protocol.outlets import Outlets, OutletStatus
 from lrd.protocol.refusals import refusal, refusal_in_drop, refusal_in_reply, refusal_text, refusing_drop
 from lrd.protocol.requests import (
@@ -70,7 +80,9 @@ from lrd.protocol.requests import (
     Rewind,
     Save,
     Scale,
+    ScaleKnobs,
     Set,
+    SetKnobs,
     Stop,
     Timed,
     Undo,
@@ -129,7 +141,9 @@ from lrd.protocol.values import (
 __all__ = [
     "BUILT_IN_ACTIONS",
     "CAPABILITIES",
+    "KNOB_NAME",
     "MAX_ACTIONS",
+    "MAX_KNOBS",
     "MAX_OVERRIDES",
     "MAX_REASON",
     "MAX_REQUEST_BYTES",
@@ -179,6 +193,11 @@ __all__ = [
     "Health",
     "HealthEvent",
     "Hello",
+    "KnobFacts",
+    "KnobOwner",
+    "KnobStatus",
+    "KnobType",
+    "KnobValue",
     "LinkStatus",
     "Liveness",
     "Maker",
@@ -207,7 +226,9 @@ __all__ = [
     "Save",
     "Saved",
     "Scale",
+    "ScaleKnobs",
     "Set",
+    "SetKnobs",
     "Shape",
     "SignalPath",
     "Snapshot",
@@ -232,6 +253,7 @@ __all__ = [
     "is_current",
     "is_from_trainer",
     "is_refusal",
+    "knob_name",
     "maker_of",
     "refusal",
     "refusal_in_drop",

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from lrd.protocol.actions import ActionStatus
+from lrd.protocol.knobs import KnobStatus, KnobValue
 from lrd.protocol.terms import VERSION, Health, Liveness, Maker, Outcome, Via
 from lrd.protocol.values import LinkStatus, Point
 
@@ -29,6 +30,8 @@ class Reply(Struct, frozen=True):
     action: str | None = None
     result: str | None = None  # what rank 0's function returned
     to_step: int | None = None  # the snapshot that a rewind went back to
+    knobs: dict[str, KnobValue] = {}  # those that it changed, as in that update
+    previous_knobs: dict[str, KnobValue] = {}
 
 
 class GroupStatus(Struct, frozen=True):
@@ -78,6 +81,7 @@ class Status(Struct, frozen=True):
     health_message: str | None = None  # while it is in trouble: the numbers, and what to try
     actions: list[ActionStatus] = []  # those running or coming
     snapshots: list[int] = []  # the steps that a rescue can rewind to, oldest first
+    knobs: list[KnobStatus] = []
 
 
 class RunSummary(Struct, frozen=True):
@@ -95,6 +99,7 @@ class RunSummary(Struct, frozen=True):
     metrics: dict[str, float | None] = {}  # each recorded name's latest value
     step_seconds: float = 0.0
     total_steps: int | None = None
+    knobs: dict[str, KnobValue] = {}
 
 
 class Event(Struct, frozen=True):
@@ -114,6 +119,8 @@ class Event(Struct, frozen=True):
     result: str | None = None
     seconds: float | None = None  # how long the action ran
     to_step: int | None = None  # of a rewind
+    knobs: dict[str, KnobValue] = {}
+    previous_knobs: dict[str, KnobValue] = {}
 
 
 class Mark(Struct, frozen=True):

@@ -19,6 +19,7 @@ CAPABILITIES: tuple[str, ...] = (
     "ramp_back",
     "own_changes",
     "rescue",
+    "knobs",
 )
 _DAEMONS_ALONE = ("times_and_shares",)  # a trainer only ever gets steps and rates
 _IN_WORDS = {

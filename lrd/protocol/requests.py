@@ -64,14 +64,38 @@ class Timed(Command, kw_only=True):
 
 
 class Set(Timed, tag="set", kw_only=True):
-    lr: float | str
+    lr: float | str | None = None
+    knobs: dict[str, bool | float | str] = {}
+
+    def __post_init__(self) -> None:
+        if self.lr is None and not self.knobs:
+            raise ValueError("Object missing required field `lr`")
 
     def needs(self) -> tuple[str, ...]:
-        return (*super().needs(), *_units(rate=self.lr))
+        return (*super().needs(), *_units(rate=self.lr), *["knobs"] * bool(self.knobs))
 
 
 class Scale(Timed, tag="scale", kw_only=True):
-    factor: float | str
+    factor: float | str | None = None
+    knobs: dict[str, bool | float | str] = {}
+
+    def __post_init__(self) -> None:
+        if self.factor is None and not self.knobs:
+            raise ValueError("Object missing required field `factor`")
+
+    def needs(self) -> tuple[str, ...]:
+        return (*super().needs(), *["knobs"] * bool(self.knobs))
+
+
+# Release 0.1.0 would ignore `knobs`, and change only the rate. It refuses these two ops.
+
+
+class SetKnobs(Set, tag="set_knobs"):
+    pass
+
+
+class ScaleKnobs(Scale, tag="scale_knobs"):
+    pass
 
 
 class Cooldown(Timed, tag="cooldown", kw_only=True):
@@ -208,7 +232,7 @@ class Forget(Question, tag="forget"):
     pass
 
 
-AnyTimed: TypeAlias = Set | Scale | Cooldown | Follow
+AnyTimed: TypeAlias = Set | Scale | SetKnobs | ScaleKnobs | Cooldown | Follow
 AnyAct: TypeAlias = Save | Stop | Pause | Unpause | Rewind | Do
 AnyCommand: TypeAlias = AnyTimed | Undo | Clear | UndoOver | ClearOver | AnyAct
 AnyQuestion: TypeAlias = (

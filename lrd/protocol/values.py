@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from lrd.protocol.actions import Abilities, Action
+from lrd.protocol.knobs import KnobFacts, KnobValue
 from lrd.protocol.terms import Health, HealthEvent, Maker, Shape, Via
 
 _MAKERS: dict[str, Maker] = {maker: maker for maker in get_args(Maker)}
@@ -34,6 +35,23 @@ class Override(Struct, frozen=True, omit_defaults=True):
     span: int = 1  # how many groups it aims at, from `group` on
     aim: str | None = None  # the name that `group` was found by, for ranks that hold other groups
     leaving: "tuple[Override, ...]" = ()  # the ended overrides that it ramps back from
+    knobs: dict[str, KnobValue] = {}  # by name, the value or the factor
+    knobs_only: Literal["set", "scale"] | None = None  # its verb if it names no rate. It is then a `scale 1`
+    origins: dict[str, float] = {}  # as `origin`, for its knobs
+    not_before: int = 0  # for these two, see `_steering.knobs.waiting`
+    ending: tuple[int, Literal["withdrawn", "expired"]] | None = None
+
+    @property
+    def moves_rate(self) -> bool:
+        return self.knobs_only is None
+
+    @property
+    def knob_verb(self) -> Literal["set", "scale"]:
+        return self.knobs_only or ("scale" if self.kind == "scale" else "set")
+
+    @property
+    def has_knobs(self) -> bool:
+        return bool(self.knobs) or any(carried.has_knobs for carried in self.leaving)
 
     @property
     def maker(self) -> Maker | None:
@@ -104,6 +122,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
     time: float = 0.0
     summary: bool = False  # stands for earlier changes that this daemon never saw
     mends: tuple[Mend, ...] = ()
+    knobs: dict[str, tuple[KnobValue, KnobValue]] = {}  # those that it touched: before, and in this update
 
 
 class Point(Struct, frozen=True):
@@ -178,6 +197,7 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     pause_left: float | None = None  # seconds until a pause ends by itself
     pace: float | None = None  # seconds an update lately; 0 until that is known. Release 0.1.0 sends none
     snapshots: tuple[int, ...] = ()  # the steps that a rescue can rewind to
+    knobs: tuple[KnobFacts, ...] = ()
 
 
 class Process(Struct, frozen=True):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lrd_client._knobs.declared import Knob, built_clip_norms
 from lrd_client._torch.compiler import uncompiled
 
 
@@ -29,6 +30,8 @@ class GradientRule:
     def install(self, optimizer: Optimizer) -> None:
         optimizer.register_step_pre_hook(uncompiled(self._before_step))
         this = weakref.ref(optimizer)
+        if self.clip_norm is not None:
+            built_clip_norms[optimizer] = Knob("clip_norm", float(self.clip_norm))
 
         # torch leaves hooks out of a pickle or a deep copy, so a copy would train unclipped. This makes
         # the copy install the rule again.
@@ -68,7 +71,7 @@ class GradientRule:
         _unscale(optimizer, weights)
         if self.clip_norm is not None:
             norm = torch.nn.utils.get_total_norm([_gradient_values(weight) for weight in weights])
-            torch.nn.utils.clip_grads_with_norm_(weights, self.clip_norm, norm)
+            torch.nn.utils.clip_grads_with_norm_(weights, built_clip_norms[optimizer].value, norm)
         if self.clip_value is not None:
             _clamp(weights, self.clip_value)
         for index, group in enumerate(groups):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from lrd._records.checkpoint import Hearsay
 from lrd._steering.aims import Layout
 from lrd._steering.plan import Plan
-from lrd.protocol import Change, Override
+from lrd.protocol import Change, KnobFacts, Override
 from lrd_client._daemon.notice import Notice
 from lrd_client._daemon.pace import Pace
 from lrd_client._daemon.samples import Samples, Update
@@ -76,6 +76,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     missing_ranks: tuple[int, ...] = ()
     framework: tuple[str, Callable[[], int]] | None = None  # its name, and a way to read its own step
     snapshots: tuple[int, ...] = ()  # a rescue's, by step
+    knobs: Callable[[], tuple[KnobFacts, ...]] = tuple  # read anew each time: a scheduler moves some
 
 
 class Board:

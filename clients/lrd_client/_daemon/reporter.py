@@ -144,6 +144,7 @@ class Reporter:
             ranks=standing.ranks,
             snapshots=standing.snapshots,
             missing_ranks=standing.missing_ranks,
+            knobs=standing.knobs(),
             framework=framework and framework[0],
             framework_step=framework and framework[1](),
             problems=standing.problems + ((". ".join(standing.obstacle),) if standing.obstacle else ()),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from lrd._net.endpoint import home
+from lrd._steering.knobs import waiting, words
 from lrd._steering.stack import aimed_at, height, start_of
 from lrd._text import rate_text
 from lrd.protocol import Change, Override, Snapshot
@@ -75,11 +76,19 @@ def change(name: str, change: Change, overrides: Mapping[str, Override]) -> None
     for key, link in change.started.items():
         via = overrides[key].maker or overrides[key].via
         parts.append(f"{overrides[key].text} ({via}{f', hidden by {link}' if link else ''})")
-    parts += [f"{o.text} scheduled" for o in change.put if o.start is not None and o.start > change.step]
+    parts += [
+        f"{o.text} scheduled"
+        for o in change.put
+        if start_of(o) > change.step and not waiting.is_postponed(o, change.step)
+    ]
     if change.cut is not None:
         parts.append("plateau cut")
     if parts:
         subject = overrides[next(iter(change.started))] if len(change.started) == 1 else None
         rates = [rate_text(aimed_at(subject, rates)) for rates in (change.previous_lrs, change.lrs)]
         listed = ", ".join(parts[:5]) + f" and {len(parts) - 5} more" * (len(parts) > 5)
-        log.info("%s: step %s, %s -> %s: %s", name, f"{change.step:,}", *rates, listed)
+        knobs = [f"{knob} {' -> '.join(map(words.shown, move))}" for knob, move in change.knobs.items()]
+        touched = (overrides.get(key) for key in (*change.started, *(drop.id for drop in change.drop)))
+        of_rate = change.cut is not None or any(o and words.RATE in words.names_in(o) for o in touched)
+        moves = [" -> ".join(rates)] * (of_rate or not knobs) + knobs
+        log.info("%s: step %s, %s: %s", name, f"{change.step:,}", ", ".join(moves), listed)

@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from lrd import protocol
-from lrd._errors import Refused
+from lrd._errors import Refused, suggest
 from lrd._records.checkpoint import SavedCalls
 from lrd._steering.draft import OverrideDraft, draft_of, ramp_back_of
 from lrd._steering.held import past_step
+from lrd._steering.knobs import words
 from lrd._steering.timing import Untimely
+from lrd._text import quoted
 from lrd.protocol import Call, Facts, Maker, Override, Reply
 
 OwnCommand = protocol.AnyTimed | protocol.Clear
@@ -90,5 +92,9 @@ def call_for(command: OwnCommand, maker: Maker, facts: Facts) -> Call:
         return Call(key, fitted(draft), draft.then and replace(draft.then, id=os.urandom(4).hex(), after=key))
     if command.override == "":
         raise Refused("an override's id cannot be empty", "Give a reply's id, or none to end them all.")
+    known = [words.RATE, *(knob.name for knob in facts.knobs)]
+    for name in sorted(words.names_meant(command.override) - set(known)):
+        if not words.may_be_id(name):
+            raise Refused(f"there is no knob {quoted(name)}", suggest(name, known))
     ramp = ramp_back_of(command, "clear")
     return Call(key, fitted(ramp) if ramp else None, ends=command.override or "")

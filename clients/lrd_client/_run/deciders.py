@@ -10,7 +10,7 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from lrd.protocol import Action, Call, Snapshot
+from lrd.protocol import Action, Call, KnobFacts, Snapshot
 from lrd_client._ranks.meeting import Circle
 
 
@@ -41,6 +41,7 @@ class Decision(msgspec.Struct, frozen=True):
     calls: tuple[Call, ...] = ()  # the script's new changes
     obstacle: tuple[str, str] | None = None  # why changes cannot reach the weights, and the remedy
     asked: tuple[Action, ...] = ()  # by the trainer itself; the daemon's are in the snapshot
+    knobs: tuple[KnobFacts, ...] = ()  # what overrides are checked against
     # Only among several ranks:
     yardstick: Yardstick | None = None
     survey: int | None = None  # asks each rank for its card

@@ -11,6 +11,7 @@ from lrd._steering.held import HeldOverrides
 from lrd.protocol import Change, Mend, Snapshot
 from lrd_client._daemon.board import Board, Committed
 from lrd_client._daemon.reporter import with_fastest_elsewhere
+from lrd_client._knobs.panel import Panel
 
 _MAX_UNSENT = 1000
 
@@ -36,6 +37,7 @@ class Ledger:
     def commit(
         self,
         overrides: HeldOverrides,
+        knobs: Panel,
         step: int,
         previous: list[float],
         rates: list[float],
@@ -44,12 +46,14 @@ class Ledger:
         to_send: bool,
     ) -> Change | None:
         """The change at `step`, if there was one. Only rank 0 has a daemon `to_send` it to."""
+        before = overrides.committed
         if (change := overrides.commit(step, self._board.standing.token)) is None:
             self._board.publish(plan=overrides.plan)
             return None
         portion = overrides.baseline.portion
         lrs, previous_lrs = (with_fastest_elsewhere(values, portion) for values in (rates, previous))
         change = replace(change, lrs=lrs, previous_lrs=previous_lrs, clamped=clamped, time=time.time())
+        change = replace(change, knobs=knobs.moves(change, before | overrides.committed))
         if ended := [drop.id for drop in change.drop if drop.cause == "withdrawn"]:
             self._join(replace(self.hearsay, ended={key: int(key in self._inherited) for key in ended}))
         unsent = (*self.unsent(), change)[-_MAX_UNSENT:] if to_send else ()

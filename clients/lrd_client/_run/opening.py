@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lrd._steering import guard, stack
+from lrd._steering.knobs import checks
 from lrd._text import plain, rate_text
 from lrd.protocol import Override, Snapshot
 from lrd_client._log import log
@@ -14,7 +15,6 @@ from lrd_client._run.settings import Edit, Settings
 from lrd_client._torch.members import Members
 
 Held = Sequence[Override]
-_KNOB_LIMIT = 9.99  # a tenfold rise needs --force
 
 
 @dataclass(frozen=True)
@@ -138,18 +138,18 @@ def _overruled(run: str, edit: Edit) -> Surprise:
     if name == "lr" and edit.checkpoint:
         command = f"scale {edit.script / edit.checkpoint:.6g}"
     else:
-        command = f"set {edit.script:g}" if name == "lr" else f"set {name}={edit.script:g}"
+        command = f"set {edit.script:g}" if name == "lr" else f"set {name}={edit.script:.12g}"
 
     command += "" if edit.group is None else f" --group {edit.group}"
-    limit = guard.LIMIT if name == "lr" else _KNOB_LIMIT
+    limit = guard.LIMIT if name == "lr" else checks.LIMIT
     command += " --force" * (edit.script > edit.checkpoint * limit > 0)
 
     def settled(held: Held) -> bool:
         """Sending a `scale` twice would apply it twice, so a later resume must not ask for it again."""
         if name != "lr":
-            return any(f"{name}=" in override.text for override in held)
+            return any(edit.name in o.knobs and o.group in (None, edit.group) for o in held)
         wanted = {"scale": edit.script / (edit.checkpoint or math.inf), "set": edit.script}
-        aimed = (override for override in held if override.group == edit.group)
+        aimed = (override for override in held if override.group == edit.group and override.moves_rate)
         return any(math.isclose(o.value, wanted.get(o.kind, math.nan), rel_tol=1e-4) for o in aimed)
 
     return Surprise(

@@ -214,6 +214,8 @@ def _moved(state: SavedState, parent: str, step: int) -> SavedState:
             over=scaled(o.over, 1),
             duration=scaled(o.duration, 1),
             restacked=o.restacked and (scaled(o.restacked[0]) or 0, o.restacked[1]),
+            not_before=scaled(o.not_before) or 0,
+            ending=o.ending and (scaled(o.ending[0]) or 0, o.ending[1]),
             leaving=tuple(map(moved, o.leaving)),
         )
 

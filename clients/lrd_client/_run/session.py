@@ -21,6 +21,7 @@ from lrd_client._daemon.connection import DaemonConnection
 from lrd_client._daemon.reporter import Farewell, Reporter, with_fastest_elsewhere
 from lrd_client._daemon.samples import Samples
 from lrd_client._health.recorder import Recorder
+from lrd_client._knobs.panel import Panel
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.meeting import Circle
@@ -52,6 +53,7 @@ class Session:
         state: SavedState,
         opening: Opening,
         actions: Actions,
+        knobs: Panel,
         earlier: "Session | None",
     ) -> None:
         self.name = state.name
@@ -69,6 +71,8 @@ class Session:
         self._progress = Progress(state.elapsed, state.cut)
         baseline = options.baseline(state.base, list(state.ratios), self._progress)
         self._overrides = HeldOverrides(baseline, state.step, state.overrides, state.head)
+        self.knobs = knobs
+        knobs.begin(self._overrides, state.step)
         self._opening = opening
         self._yardstick: Yardstick | None = None
         self._own_base = state.base
@@ -91,6 +95,7 @@ class Session:
             plan=self._overrides.plan,
             peak=state.peak,
             stopwatch=Stopwatch(state.elapsed),
+            knobs=knobs.describe,
         )
         self.board = Board(standing, (state.step - 1, list(state.scheduled), list(state.lrs)), actions.notice)
         self.board.vitals.name, self.board.vitals.stall_after = state.name, options.stall_after
@@ -214,7 +219,8 @@ class Session:
             self._overrides.refuse(self._overrides.held, self.obstacle, step)
         peak, ratios = astuple(self._yardstick) if self._yardstick else (self.standing.peak, ())
         plan = self._overrides.advance(step, beneath, None if self._options.replay else peak, ratios)
-        self._actions.follow(self._overrides.held, step)
+        self.knobs.plan(step, self.shown_name if self.leads else None, replaying=bool(self._options.replay))
+        self._actions.follow({key: o for key, o in self._overrides.held.items() if not o.ending}, step)
         return plan
 
     def find_obstacle(self, found: Refused | None, step: int) -> None:
@@ -233,6 +239,7 @@ class Session:
         self._overrides.refuse([override.id for override in self.starting], refusal, step)
         self.is_stale = True
         self._record(step, (rates := self.board.last[2]), rates, clamped=False)
+        self.knobs.turn(step)
 
     def commit(self, previous: list[float]) -> None:
         """After an update with a new plan: put what changed on record, and tell the daemon."""
@@ -324,7 +331,9 @@ class Session:
         )
         self.calls.used()
         self._tell_start(step, rates)
-        change = self._ledger.commit(overrides, step, previous, rates, clamped=clamped, to_send=to_send)
+        change = self._ledger.commit(
+            overrides, self.knobs, step, previous, rates, clamped=clamped, to_send=to_send
+        )
         if change is None:
             return
         if self.connection is not None:
@@ -396,6 +405,7 @@ class Session:
             snapshot=self._snapshot,
             calls=self.calls.waiting,
             asked=self._actions.asked,
+            knobs=self.knobs.for_decision(self._snapshot, self.calls.waiting),
             obstacle=self._obstacle.own,
         )
 
@@ -415,6 +425,8 @@ class Session:
         if decision.fastest is not None and (portion := self._decider.portion) != self.baseline.portion:
             baseline = with_portion(self.baseline, portion, decision.fastest, self._first, self._options)
             self._overrides.baseline, changed = baseline, True
+        if self._overrides.knobs is not decision.knobs:
+            self._overrides.knobs, changed = decision.knobs, changed or not self.knobs.is_idle
         self._actions.hear(snapshot, decision.asked, step)
         if snapshot is None:
             return changed

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from lrd._records.checkpoint import KEY
+from lrd._steering.knobs.values import KEEPS_RATIOS
 from lrd_client._torch.members import Members
 
 Settings: TypeAlias = dict[str, list[float]]  # by name, the value in each group that has it
@@ -22,7 +23,7 @@ class Edit:
     name: str
     script: float
     checkpoint: float
-    group: int | None = None  # for a rate that was not edited alike in every group
+    group: int | None = None  # for a value that was not edited alike in every group
 
 
 def given(members: Members) -> Settings:
@@ -59,11 +60,20 @@ def edits(script: Settings, first: Settings) -> list[Edit]:
         if not differing:
             continue
         new, old = max(differing.values())
-        if key == "lr" and not all(math.isclose(a * old, b * new, rel_tol=1e-6) for a, b in pairs):
+        by_group = key == name and len(pairs) == len(script.get("lr", ()))
+        if (by_group or key == "lr") and not _one_command_does(name, pairs, new, old):
             found += [Edit(name, *pair, group) for group, pair in differing.items()][:_MOST_GROUPS]
         else:
             found.append(Edit(name, new, old))
     return found
+
+
+def _one_command_does(name: str, pairs: list[tuple[float, float]], new: float, old: float) -> bool:
+    """Whether a command with no --group gives each group the first of its pair."""
+    if name == "lr" or (name == KEEPS_RATIOS and any(then for _, then in pairs)):
+        in_ratio = all(math.isclose(now * old, then * new, rel_tol=1e-6) for now, then in pairs)
+        return in_ratio and (name == "lr" or old > 0)
+    return all(now == new for now, _ in pairs)
 
 
 def carried_on(script: Settings, first: Settings, overruled: list[Edit]) -> Settings:

@@ -74,4 +74,5 @@ def _facts(stepper: Stepper, session: Session) -> Facts:
         total_steps=units.total_steps,
         ranks=session.rank_count,
         pace=session.board.pace.seconds,
+        knobs=session.knobs.describe(),
     )

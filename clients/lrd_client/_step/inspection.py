@@ -58,6 +58,7 @@ class Inspection:
         """Before one optimizer's rates are written. `failed` hears of an error in a change's first update."""
         if self.watching:
             self.witnesses[index].before(follows_on=self._last_watched == step - 1)
+            self._session.knobs.in_groups.watch(index)
             if failed is not None and self._session.starting:
                 self._stop_tracing = on_failure(self._members[index].stepped(), failed)
 
@@ -65,6 +66,7 @@ class Inspection:
         if self.watching:
             self._stop_trace()
             self.witnesses[index].after(beneath, rates, chained=self._session.baseline.chained)
+            self._session.knobs.in_groups.end_watch(index)
             self._look_for_skip(self._members[index].stepped(), step)
 
     def close(self, step: int) -> None:

@@ -71,7 +71,7 @@ class Planner:
 
     def next_look(self, step: int) -> float:
         """The first step that cannot be routine, unless news comes sooner."""
-        if self.shared is not None or self.tables[0].careful:
+        if self.shared is not None or self.tables[0].careful or self._session.knobs.turns_each_update:
             return 0
         return min(self.plan.until, self._session.next_poll, self._warm_down.next_look(step))
 
@@ -102,6 +102,7 @@ class Planner:
     def let_go(self) -> None:
         """Leave no override in the groups, and keep none of them alive."""
         self.lift()
+        self._session.knobs.let_go()
         for table in self.tables:
             if (beneath := self._chains_own(table)) is not None:
                 TensorRates().overwrite(table.member.saved_groups, beneath)
@@ -163,6 +164,7 @@ class Planner:
         session, groups = self._session, self._stepped_groups
         for table in self.tables:
             table.survey()
+        session.knobs.in_groups.survey()
         if session.baseline.chained:
             give_own_tensors(groups)
         session.raise_peak(planned_peak(session.baseline, groups))

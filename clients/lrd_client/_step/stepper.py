@@ -240,6 +240,8 @@ class Stepper:
         if planner.is_new or self._session.is_stale:
             planner.is_new = False
             self._session.commit(previous)
+        if not (knobs := self._session.knobs).is_idle:
+            knobs.turn(self.step)
         self._writer = planner.writers[0]
         if not (self._by_parameter or self._session.is_stale or self._inspection.is_wary(self.step)):
             self._routine_until = planner.next_look(self.step)
@@ -264,10 +266,14 @@ class Stepper:
     def _before_closure(self) -> None:
         self._in_closure = True
         self._writer.lift()
+        if self._inspection.watching:
+            self._session.knobs.in_groups.end_watch(self._index)
 
     def _after_closure(self) -> None:
         self._in_closure = False
         if self._under_way:
+            if self._inspection.watching:  # what the closure wrote is not the optimizer's doing
+                self._session.knobs.in_groups.watch(self._index)
             self.planner.revise(self.step)
             if self.planner.is_new:
                 self._under_way, self._writer = _CALL, self.planner.writers[self._index]

@@ -126,6 +126,7 @@ class Witness:
 
     def captured(self) -> None:
         """A CUDA graph is recording this optimizer's step, or is replaying it."""
+        self._member.is_captured = True
         if not all(is_on_device(group["lr"]) for group in self._member.stepped_groups):
             self.obstacle = _CAPTURED
 

@@ -1,4 +1,5 @@
-"""How a plan's rates get into the optimizer. Each plan gets a new writer, of one of three kinds.
+"""How a plan's rates get into the optimizer. Each plan gets a new writer, of one of three kinds, and a
+fourth wraps it while a knob is in force.
 
 Every line here runs on each update. One group with a float rate is the common case, so it has a branch of
 its own with no loop.
@@ -9,6 +10,7 @@ from itertools import repeat
 from typing import Any
 
 from lrd._steering.plan import Plan
+from lrd_client._knobs.in_groups import GroupSwap
 from lrd_client._run.session import Session
 from lrd_client._step.groups import GroupTable, rate_of
 from lrd_client._step.shares import Share
@@ -170,6 +172,34 @@ class Overwrite(Writer):
             self._session.warn(FOREIGN_WRITER)
 
 
+class WithKnobs(Writer):
+    """Another writer, and beside its rates the optimizer's knobs, which are always swapped."""
+
+    def __init__(self, inner: Writer, plan: Plan | Share, table: GroupTable, session: Session) -> None:
+        super().__init__(plan, table, session)
+        self.swaps, self._inner = True, inner
+        self._knobs = GroupSwap(session.knobs.in_groups, session.knobs.acting, table.place, session.warn)
+
+    def write(self, step: int, groups: Groups) -> None:
+        self._inner.write(step, groups)
+        self._knobs.write(step, groups)
+
+    def lift(self) -> None:
+        self._knobs.lift()
+        self._inner.lift()
+
+    def finish(self, optimizer: Any) -> None:
+        self._knobs.lift()
+        self._inner.finish(optimizer)
+        self.beneath, self.rates = self._inner.beneath, self._inner.rates
+
+    def hide(self, groups: Groups, copies: Groups) -> None:
+        self._knobs.hide(groups, copies)
+        self._inner.hide(groups, copies)
+
+
 def writer_for(plan: Plan | Share, table: GroupTable, session: Session) -> Writer:
     kind = Overwrite if session.baseline.chained else Swap if plan.steers else ReadOnly
-    return kind(plan, table, session)
+    writer, knobs = kind(plan, table, session), session.knobs
+    has_knobs = any(name in knobs.in_groups.known for name in knobs.acting.names)
+    return WithKnobs(writer, plan, table, session) if has_knobs else writer

@@ -29,6 +29,7 @@ class Member:
         self.holder, self.stepped = weakref.ref(holder), weakref.ref(stepped)
         self.engine_optimizer = None if engine_optimizer is None else weakref.ref(engine_optimizer)
         self.wrappers: list[weakref.ref[Any]] = []  # around `holder`, if they are optimizers too
+        self.is_captured = False  # a CUDA graph holds its step, with each plain number in its groups
         self._live = LiveGroups() if LiveGroups.needed_for(holder) else None
 
     def layers(self) -> list[Any]:

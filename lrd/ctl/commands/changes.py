@@ -6,7 +6,9 @@ from typing import Any, get_args
 
 import click
 
+from lrd._steering.knobs import words
 from lrd.control import Control
+from lrd.ctl.commands.knobs import complete_name
 from lrd.ctl.commands.options import json_option, only_one, runs_option, values_option
 from lrd.ctl.commands.several import send_to_each
 from lrd.protocol import Reply, Shape
@@ -40,7 +42,9 @@ _TIMING: list[_Decorator] = [
 _COMMON: list[_Decorator] = [
     runs_option,
     click.option("--reason", metavar="TEXT", help="Why, for the history."),
-    click.option("--force", is_flag=True, help="Allow more than 3 times the run's peak rate."),
+    click.option(
+        "--force", is_flag=True, help="Allow more than 3 times the run's peak rate, or 10 times a knob."
+    ),
     click.option("--dry-run", is_flag=True, help="Check it and show the result, but change nothing."),
     click.option("--timeout", metavar="SECONDS", help="Wait this long.  [default: 10, or four steps]"),
     click.option("--no-wait", is_flag=True, help="Return once the change is stored."),
@@ -54,6 +58,28 @@ class _Change(click.Command):
         if args and _NEGATIVE.match(args[0]):
             args = [*args[1:], "--", args[0]]
         return super().parse_args(ctx, args)
+
+
+def _one_or_named(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    if len(given) > 1 and not any("=" in word for word in given) and not ctx.resilient_parsing:
+        raise click.UsageError(f"Got unexpected extra argument ({given[1]}). Write a knob as NAME=VALUE.")
+    return given
+
+
+def _values(name: str) -> _Decorator:
+    metavar = f"{name}|KNOB={name.replace('RATE', 'VALUE')}..."
+    return click.argument(
+        "values",
+        nargs=-1,
+        required=True,
+        metavar=metavar,
+        callback=_one_or_named,
+        shell_complete=complete_name,
+    )
+
+
+def _split(values: tuple[str, ...]) -> tuple[str | None, dict[str, str]]:
+    return words.split(values) if any("=" in word for word in values) else (values[0], {})
 
 
 def _change(name: str, *options: _Decorator) -> Callable[[Callable[..., Reply]], click.Command]:
@@ -70,8 +96,8 @@ def _change(name: str, *options: _Decorator) -> Callable[[Callable[..., Reply]],
     return make
 
 
-@_change("set", click.argument("rate"), _RAMP, *_TIMING)
-def set_rate(control: Control, rate: str, **options: Any) -> Reply:
+@_change("set", _values("RATE"), _RAMP, *_TIMING)
+def set_rate(control: Control, values: tuple[str, ...], **options: Any) -> Reply:
     """Use RATE from the next update until it is cleared.
 
     RATE is that of the fastest parameter group; the others keep their ratio to it. 10% is a
@@ -81,19 +107,23 @@ def set_rate(control: Control, rate: str, **options: Any) -> Reply:
       lrctl set 1e-4 --reason "loss spike"
       lrctl set 1e-4 --over 200 --for 2ep
       lrctl set 10% --for 30min
+      lrctl set weight_decay=0.05 beta2=0.95
     """
-    return control.set(rate, **options)
+    rate, knobs = _split(values)
+    return control.set(rate, knobs=knobs, **options)
 
 
-@_change("scale", click.argument("factor"), _RAMP, *_TIMING)
-def scale(control: Control, factor: str, **options: Any) -> Reply:
+@_change("scale", _values("FACTOR"), _RAMP, *_TIMING)
+def scale(control: Control, values: tuple[str, ...], **options: Any) -> Reply:
     """Multiply the rate by FACTOR, while the schedule goes on beneath.
 
     \b
       lrctl scale 0.5 --for 1000
       lrctl scale 0 --group backbone
+      lrctl scale weight_decay=0.5
     """
-    return control.scale(factor, **options)
+    factor, knobs = _split(values)
+    return control.scale(factor, knobs=knobs, **options)
 
 
 @_change(
@@ -132,10 +162,16 @@ def undo(control: Control, **options: Any) -> Reply:
     return control.undo(**options)
 
 
-@_change("clear", click.argument("id", required=False), _RAMP_BACK, _SHAPE)
-def clear(control: Control, id: str | None, **options: Any) -> Reply:
+@_change(
+    "clear",
+    click.argument("ids", nargs=-1, metavar="[ID|KNOB...]", shell_complete=complete_name),
+    _RAMP_BACK,
+    _SHAPE,
+)
+def clear(control: Control, ids: tuple[str, ...], **options: Any) -> Reply:
     """Go back to the schedule: end every override, and retire the signal file.
 
     With an ID from `lrctl status`, or the start of one, end only that override, or cancel that action.
+    With the names of knobs, or lr, end only what changes those.
     """
-    return control.clear(id, **options)
+    return control.clear(",".join(ids) if ids else None, **options)

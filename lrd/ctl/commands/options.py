@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
 
@@ -20,11 +20,17 @@ _BEYOND_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
 def complete_run(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    return completions(
+        lambda control: (r.run for r in control.runs(match=[f"{incomplete}*"], last=1000)), incomplete
+    )
+
+
+def completions(find: Callable[[Control], Iterable[str]], incomplete: str) -> list[str]:
     names: list[str] = []
 
     def ask() -> None:
         with suppress(LrdError, OSError), Control() as control:
-            names.extend(summary.run for summary in control.runs(match=[f"{incomplete}*"], last=1000))
+            names.extend(find(control))
 
     asking = threading.Thread(target=ask, daemon=True)
     asking.start()

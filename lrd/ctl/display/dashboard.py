@@ -112,7 +112,7 @@ def _details(console: Console, view: OneRun, width: int, wanted: int) -> _Lines:
 
 def _figures(view: OneRun) -> Text:
     status, curve = view
-    parts = [f"{rate_text(status.lr)} from {status.source}"]
+    parts = [f"{rate_text(status.lr)} from {status.source}", *render.knobs_in_force(status)]
     last = next((p for p in reversed(curve.points) if p.loss is not None or p.non_finite), None)
     if loss := vitals.figure(status, "loss"):
         parts.append(f"loss {loss}")

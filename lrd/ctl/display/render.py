@@ -11,9 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from lrd._steering.aims import Layout
+from lrd._steering.knobs.words import moves_text
+from lrd._steering.knobs.words import shown as knob_text
 from lrd._text import plain, rate_text, span
 from lrd.ctl.display import vitals
-from lrd.protocol import ActionStatus, Event, LinkStatus, Mark, OverrideStatus, RunSummary, Status
+from lrd.protocol import ActionStatus, Event, KnobStatus, LinkStatus, Mark, OverrideStatus, RunSummary, Status
 
 NO_RUNS = "No run has made an update yet."
 
@@ -146,6 +148,29 @@ def timing(override: OverrideStatus, step: int) -> str:
     return ", ".join(parts)
 
 
+def knobs_table(knobs: Sequence[KnobStatus]) -> Table:
+    rows = (
+        [
+            knob.name,
+            text(knob_text(knob.value), "bold" * bool(knob.override)),
+            knob.source,
+            knob.range,
+            f"cannot change: {knob.problem}"
+            if knob.problem
+            else f"the {knob.owner} would give {knob_text(knob.beneath)} ({knob.override})"
+            * bool(knob.override),
+        ]
+        for knob in knobs
+    )
+    return table(["KNOB", "VALUE", "SOURCE", "RANGE", ""], rows)
+
+
+def knobs_in_force(status: Status) -> list[str]:
+    return [
+        f"{knob.name} {knob_text(knob.value)} from {knob.source}" for knob in status.knobs if knob.override
+    ]
+
+
 def problem(message: str) -> Text:
     return text(f"problem: {message}", "red")
 
@@ -157,6 +182,7 @@ def status_page(status: Status) -> Group:
         *alarm(status),
         *_figures(status, width),
         text(f"{'lr':{width}}{rate_text(status.lr)} from {status.source}"),
+        *(text(f"{'':{width}}{knob}") for knob in knobs_in_force(status)),
         *_snapshots(status),
         "",
         chain(status),
@@ -227,6 +253,13 @@ def history_table(events: Sequence[Event]) -> Table:
             continue
         time = datetime.fromisoformat(event.time).astimezone().strftime("%b %d %H:%M:%S")
         rates = None if event.lr is None else f"{rate_text(event.previous_lr)} -> {rate_text(event.lr)}"
+        if event.knobs:
+            moves = moves_text(event.previous_knobs, event.knobs)
+            rates = (
+                moves
+                if event.lr == event.previous_lr or "lr=" not in (event.text or "")
+                else f"{rates}, {moves}"
+            )
         if event.seconds is not None and event.action not in ("pause", "unpause"):
             rates = ", ".join(filter(None, [event.result, f"took {span(event.seconds)}"]))
         who = " ".join(filter(None, [event.author, event.via and f"via {event.via}"]))

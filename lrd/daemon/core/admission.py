@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lrd import protocol
 from lrd._errors import Refused
 from lrd._steering import guard, stack
+from lrd._steering.knobs import checks
 from lrd._steering.outline import reported_baseline
 from lrd.daemon.core.run import Run
 from lrd.protocol import Override
@@ -33,7 +34,8 @@ def check_additions(run: Run, kept: Sequence[Override], added: Sequence[Override
     ratios = reported_baseline(facts).present_ratios(facts.scheduled)
     for step in starts[:100]:  # the trainer checks again at every start
         acting = [o for o in run.acting(everything, step) if (o.group or 0) < len(ratios)]
-        for key, refusal in guard.offenders(acting, fresh, step, facts.peak, ratios, facts.ceiling).items():
+        found = guard.offenders(acting, fresh, step, facts.peak, ratios, facts.ceiling)
+        for key, refusal in (found | checks.offenders(acting, fresh, facts.knobs, len(ratios))).items():
             if key in fresh:
                 raise refusal
 

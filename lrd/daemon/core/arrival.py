@@ -8,6 +8,7 @@ from lrd._steering import endings, stack
 from lrd.daemon.core import ramps, reports, surprises, tickets
 from lrd.daemon.core.actions import action_reports
 from lrd.daemon.core.admission import override_id
+from lrd.daemon.core.knobs import clearing
 from lrd.daemon.core.merge import Knowledge, merge
 from lrd.daemon.core.run import Entry, Run
 from lrd.protocol import EventName, Hello
@@ -65,6 +66,8 @@ def register(run: Run, hello: Hello, past: Mapping[str, Entry], now: float, *, b
     reports.hear(run, hello.facts, now)
     if "ramp_back" not in hello.capabilities:
         ramps.give_up(run, now)
+    if "knobs" not in hello.capabilities:
+        clearing.give_up(run, now)
 
 
 def take_over(run: Run, earlier: Run) -> None:

@@ -6,15 +6,17 @@ from itertools import count
 from typing import Literal, assert_never
 
 from lrd import protocol
-from lrd._errors import Refused
+from lrd._errors import Refused, suggest
 from lrd._steering import stack
 from lrd._steering.draft import check_reason, draft_of
 from lrd._steering.held import past_step
+from lrd._steering.knobs import words
 from lrd._text import quoted, rate_text
 from lrd.chain._door import Progress
 from lrd.daemon.core import forecast, predict, ramps, slips
 from lrd.daemon.core.actions import action_commands, action_views
 from lrd.daemon.core.admission import check_additions, missing_ranks, override_id
+from lrd.daemon.core.knobs import clearing
 from lrd.daemon.core.run import Entry, Run, Ticket
 from lrd.daemon.core.tickets import open_ticket
 from lrd.protocol import Override, Reply
@@ -37,6 +39,8 @@ def carry_out(run: Run, command: protocol.AnyCommand, request: str, now: float) 
             return _add(run, command, request, now)
         case protocol.Undo():
             return _withdraw(run, command, "undo", _to_undo(run), request, now)
+        case protocol.Clear() if clearing.names_knobs(run, command.override):
+            return _withdraw(run, command, "clear", clearing.divide(run, command, request), request, now)
         case protocol.Clear() if planned := action_commands.find(run, command.override, request):
             if command.over is not None:
                 raise Refused("an action has no rate to ramp back", "Leave --over out.")
@@ -59,7 +63,7 @@ def needs_latest_update(run: Run, command: protocol.AnyCommand) -> bool:
     if command.dry_run or isinstance(command, protocol.Undo):
         return True
     if isinstance(command, protocol.Clear):
-        return command.over is not None
+        return command.over is not None or clearing.names_knobs(run, command.override)
     if not isinstance(command, protocol.Timed):
         return isinstance(command, protocol.Act) and command.at is not None
     if command.at is not None or (
@@ -175,29 +179,34 @@ def _withdraw(
     run: Run,
     command: protocol.Withdrawal,
     verb: Literal["undo", "clear"],
-    target: Entry | None,
+    target: Entry | clearing.Part | None,
     request: str,
     now: float,
 ) -> Stored | Reply:
-    ending = list(run.live.values()) if target is None else [target]
+    part, one = (target, None) if isinstance(target, clearing.Part) else (None, target)
+    ending, left = (part.ending, part.left) if part else ([one] if one else list(run.live.values()), [])
     notes = slips.endings([entry.override for entry in ending], dry_run=command.dry_run)
     notes = notes or ("there was no override to clear",)
     if target is None:
         notes += action_views.still_ahead(run)
+    notes += tuple(f"{override.text} goes on, as override {override.id}" for override in left[:10])
     ramp = ramps.prepare(run, command, verb, ending, request, now)
     if command.dry_run and ramp:
         return ramps.dry_run(run, ramp, ending, notes)
     if command.dry_run:
         ended = {entry.override.id for entry in ending}
-        return predict.dry_run(run, [o for o in run.overrides if o.id not in ended], None, notes)
-    revision, key = run.revise(), target.override.id if target else None
+        return predict.dry_run(run, [*(o for o in run.overrides if o.id not in ended), *left], None, notes)
+    revision, key = run.revise(), ending[-1].override.id if target else None
     if target is None:
         run.clear(revision, command.author, command.reason)
         run.record.ended[override_id(request)] = 0  # so that a checkpoint can show that it has had this clear
     else:
-        run.end(target, verb, command.author, command.reason)
+        for entry in ending:
+            run.end(entry, verb, command.author, command.reason)
+    for override in left:
+        run.keep(Entry(override, revision))
     who = {"via": "socket", "author": command.author, "reason": command.reason}
-    what = f"{verb} of {target.override.text}" if target else verb
+    what = f"{verb} of {one.override.text}" if one else f"{verb} {part.names}" if part else verb
     run.note(now, "withdrawn", None, id=key, step=run.record.facts.step, text=what, **who)
     notes += action_commands.cancel_thens(run, {e.override.id for e in ending}, command.author, now)
     ticket = (
@@ -238,6 +247,11 @@ def _find(run: Run, prefix: str) -> Entry:
     )
     if found:
         raise Refused(f"several ids start with {quoted(prefix)}", f"Give one of: {listed}.")
+    if (knobs := run.record.facts.knobs) and not words.may_be_id(prefix):
+        raise Refused(
+            f"{run.name} has no live override {quoted(prefix)}, and no such knob",
+            suggest(prefix, ["lr", *(knob.name for knob in knobs)]) + f" It has: {listed}." * bool(listed),
+        )
     raise Refused(
         f"{run.name} has no live override {quoted(prefix)}",
         f"It has: {listed}." if listed else "It has none.",

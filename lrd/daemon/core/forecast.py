@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta, timezone
 
 from lrd._steering import timing
 from lrd._steering.draft import OverrideDraft
+from lrd._steering.knobs import words
 from lrd._text import rate_text
 from lrd.daemon.core.actions.action_views import doing
 from lrd.daemon.core.run import Run
@@ -42,7 +43,8 @@ def course(run: Run, override: Override, start: int, utc_offset: int) -> str:
     later = override.at is not None or override.delay
     parts = [f"it starts{clock}"] if later and (clock := about(run, start, utc_offset)[1:]) else []
     if override.over and override.over <= (override.duration or override.over):
-        parts.append(f"the rate reaches {goal(override)} {when(start + override.over - 1)}")
+        subject = "the rate" if words.RATE in words.names_in(override) and not override.knobs else "it"
+        parts.append(f"{subject} reaches {goal(override)} {when(start + override.over - 1)}")
     if override.duration and override.duration != override.over:
         parts.append(f"it ends {when(start + override.duration)}")
     thens = (planned.action for planned in run.record.actions.values())
@@ -54,6 +56,8 @@ def goal(override: Override) -> str:
     """Where its ramp leads."""
     if override.leaving:
         return "what lies beneath"
+    if override.knobs:
+        return override.text.partition(" --")[0].removeprefix("set ")
     if override.kind == "set":
         return rate_text(override.value) if override.value else "0"
     return "the schedule" if override.kind == "follow" else f"{override.value:g} times the rate beneath"

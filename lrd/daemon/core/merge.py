@@ -52,7 +52,8 @@ def merge(checkpoint: Knowledge, daemon: Knowledge, step: int | None, *, behind:
         for moved in stack.restacked(known.values(), step):
             merged[moved.id] = replace(merged[moved.id], restacked=moved.restacked)
     for key, override in held.items():
-        merged[key] = replace(merged.get(key, override), start=override.start, origin=override.origin)
+        fixed = merged.get(key, override)
+        merged[key] = replace(fixed, start=override.start, origin=override.origin, origins=override.origins)
     for key in places.keys() & merged.keys():
         merged[key] = replace(merged[key], order=places[key])
     return Knowledge(merged, lines, ended)

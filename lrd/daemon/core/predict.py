@@ -4,10 +4,12 @@ import math
 
 from lrd._steering import stack
 from lrd._steering.held import HeldOverrides
+from lrd._steering.knobs import checks, words
 from lrd._steering.outline import reported_baseline
 from lrd._steering.plan import Plan
 from lrd._text import rate_text
 from lrd.daemon.core import forecast
+from lrd.daemon.core.knobs import knob_views
 from lrd.daemon.core.run import Run
 from lrd.protocol import Override, Reply
 
@@ -38,6 +40,7 @@ def dry_run(
     """
     facts, baseline = run.record.facts, reported_baseline(run.record.facts)
     step = facts.step if added is None else stack.start_of(stack.placed(added, facts.step))
+    before, knobs = knob_views.predicted(run, overrides, added, step)
     held, plan, beneath = _rehearse(run, overrides, step, list(facts.scheduled))
     rates = plan.rates(step, beneath)
 
@@ -47,15 +50,22 @@ def dry_run(
         notes = (*notes, f"max_lr would clamp it to {rate_text(facts.max_lr)}")
     if added and (link := stack.hidden_by(added, plan.acting, baseline.schedule.answering(step), len(rates))):
         notes = (*notes, f"the {link} link would hide it")
-    if step > facts.step:
+    if step > facts.step and (added is None or added.moves_rate):
         notes = (*notes, "the rate beneath it may have moved by then")
     if added and utc_offset is None:
         notes = (*course(added, step), *notes)
     lr, previous = stack.aimed_at(added, rates), stack.aimed_at(added, facts.lrs)
+    step += step == facts.step and checks.is_early(knobs, facts.knobs)
     move = f"at step {step:,} the rate would go {rate_text(previous)} -> {rate_text(lr)}"
+    if knobs:
+        lead = f"{move}, and" if added is None or added.moves_rate else f"at step {step:,} it would take"
+        move = f"{lead} {words.moves_text(before, knobs)}"
     if added and utc_offset is not None:
         move += forecast.course(run, added, step, utc_offset)
-    return Reply("dry_run", run.name, None, step, lr, previous, f"dry run: {move}. Nothing changed.", notes)
+    message = f"dry run: {move}. Nothing changed."
+    return Reply(
+        "dry_run", run.name, None, step, lr, previous, message, notes, knobs=knobs, previous_knobs=before
+    )
 
 
 def course(override: Override, start: int) -> list[str]:
@@ -64,7 +74,11 @@ def course(override: Override, start: int) -> list[str]:
     if override.over and override.over > (override.duration or math.inf):
         notes.append("its window ends before its ramp does")
     elif override.over:
-        goal = rate_text(override.value) if override.kind == "set" else forecast.goal(override)
+        goal = (
+            rate_text(override.value)
+            if override.kind == "set" and not override.knobs
+            else forecast.goal(override)
+        )
         last = start + override.over - 1
         notes.append(f"it ramps to {goal}, reached at step {last:,}")
     if override.duration and not override.leaving:

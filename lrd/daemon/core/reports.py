@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from lrd._errors import Refused
 from lrd._steering import endings, stack
+from lrd._steering.knobs import waiting, words
 from lrd._text import plain
 from lrd.daemon.core import health, tickets
+from lrd.daemon.core.knobs import knob_views
 from lrd.daemon.core.run import Entry, Gone, Run
 from lrd.protocol import Change, Drop, EventName, Facts, Override, maker_of
 
@@ -51,8 +53,8 @@ def confirm(run: Run, change: Change, past: Mapping[str, Entry], now: float) -> 
     overrides = {override.id: override for override in change.put}
     for override in change.put:
         if entry := run.live.get(override.id):
-            run.amend(override.id, start=override.start, origin=override.origin)
-            if entry.override.start is None and (override.start or 0) > change.step:
+            run.amend(override.id, start=override.start, origin=override.origin, origins=override.origins)
+            if entry.override.start is None and _is_scheduled(override, change.step):
                 run.note(when, "scheduled", override, step=override.start)
         elif override.maker and override.id not in record.ended:
             _enter_own(run, override, change.step, when)
@@ -85,8 +87,12 @@ def _enter_own(run: Run, override: Override, step: int, when: float) -> None:
     record = run.record
     run.keep(Entry(override, record.cleared + 1))
     record.arrivals, record.spent = max(record.arrivals, override.order), endings.trimmed(record.spent)
-    if stack.start_of(override) > step:
+    if _is_scheduled(override, step):
         run.note(when, "scheduled", override, step=override.start)
+
+
+def _is_scheduled(override: Override, step: int) -> bool:
+    return (override.start or 0) > step and not waiting.is_postponed(override, step)
 
 
 def _note_drop(run: Run, entry: Entry, drop: Drop, change: Change, when: float) -> None:
@@ -108,7 +114,7 @@ def _note_drop(run: Run, entry: Entry, drop: Drop, change: Change, when: float) 
 
 
 def _rates(override: Override | None, change: Change) -> dict[str, Any]:
-    return {
+    return knob_views.moved(change, words.knobs_in(override) if override else ()) | {
         "lr": stack.aimed_at(override, change.lrs),
         "previous_lr": stack.aimed_at(override, change.previous_lrs),
     }

@@ -61,6 +61,7 @@ class Ticket(Struct, omit_defaults=True):
     notes: tuple[str, ...] = ()
     action: str | None = None  # if it is about an action: its name, and `override` is then its id
     utc_offset: int | None = None  # the sender's, if the command was given in time
+    lingers_at: int | None = None  # the step whose update still had what it ends
 
 
 class Planned(Struct, omit_defaults=True):

@@ -13,6 +13,7 @@ import msgspec
 from lrd import protocol
 from lrd._errors import Refused, suggest
 from lrd._steering.draft import OverrideDraft, draft_of
+from lrd._steering.knobs import words as knob_words
 from lrd._text import not_text, quoted
 
 _LABEL = re.compile(r"""["']?(lr|learning[ _-]?rate)["']?\s*[:=]\s*""", re.IGNORECASE)
@@ -22,9 +23,12 @@ _COMMANDS: dict[str, tuple[type[protocol.AnyTimed], str]] = {
     "cooldown": (protocol.Cooldown, "length"),
     "follow": (protocol.Follow, "name"),
 }
+_KNOB = re.compile(r"[A-Za-z_][\w./-]*\s*[=:]", re.ASCII)  # how a line such as `weight_decay = 0.05` begins
 _BAD_BYTE = re.compile("[\udc80-\udcff]")  # what `decode` leaves of a byte that is not text
 _VALUED = {"--at", "--then", "--over", "--shape", "--for", "--group", "--reason", "--to"}
 _FLAGS = {"--force", "--dry-run"}
+_IN_JSON = ' Write a knob as {"knobs": {"weight_decay": 0.05}}.'
+_AS_KNOB = "Write a knob as `weight_decay = 0.05`."
 _HOW = "Write one override a line, such as `1e-4` or `scale 0.5 --over 200`."
 
 
@@ -84,11 +88,12 @@ def _from_json(content: str) -> protocol.AnyTimed:
         raise Refused(f"unknown op {quoted(op)}", suggest(op, _COMMANDS))
     kind, argument = _COMMANDS[op]
     known = [argument, *(option[2:].replace("-", "_") for option in sorted(_VALUED | _FLAGS))]
+    known += ["knobs"] * (op in ("set", "scale"))
     for name in fields:
         if name in protocol.RESERVED_FIELDS and name not in known:
             raise protocol.reserved(name, op)
         if name not in known or (name == "to" and op != "cooldown"):
-            raise Refused(f"unknown key {quoted(name)}", suggest(name, known))
+            raise Refused(f"unknown key {quoted(name)}", suggest(name, known) + _IN_JSON * ("knobs" in known))
     return _request(kind, fields)
 
 
@@ -102,6 +107,8 @@ def _from_words(content: str, run: str | None = None) -> protocol.AnyTimed:
         words = words[1:]
     if not words:
         raise Refused("a rate is missing", _HOW)
+    if _KNOB.match(" ".join(words[:2])):
+        words = ["set", *words]
     command = words[0].lower()
     if command in ("clear", "undo"):
         raise Refused(
@@ -115,7 +122,9 @@ def _from_words(content: str, run: str | None = None) -> protocol.AnyTimed:
     if command in _COMMANDS or command == "lr":
         words = words[1:]
     elif command[:1].isalpha() and command not in ("nan", "inf", "infinity"):
-        raise Refused(f"unknown command {quoted(words[0])}", f"{suggest(command, _COMMANDS)} {_HOW}")
+        raise Refused(
+            f"unknown command {quoted(words[0])}", f"{suggest(command, _COMMANDS)} {_HOW} {_AS_KNOB}"
+        )
     kind, argument = _COMMANDS.get(command, _COMMANDS["set"])
     values, fields = _options(words)
     meant = fields.pop("run", [])
@@ -124,7 +133,11 @@ def _from_words(content: str, run: str | None = None) -> protocol.AnyTimed:
             f"it is meant for {quoted(meant[0])}, and this is the signal file of {run}",
             "Leave --run out, or write it to the file that `lrctl path --run NAME` prints.",
         )
-    if len(values) != 1:
+    if kind in (protocol.Set, protocol.Scale) and _KNOB.search(" ".join(values)):
+        rate, fields["knobs"] = knob_words.split(values)
+        if "to" not in fields:
+            return _request(kind, {argument: rate, **fields})
+    elif len(values) != 1:
         raise Refused(f"it takes one value, and has {len(values)}: {quoted(content)}", _HOW)
     if "to" in fields and kind is not protocol.Cooldown:
         raise Refused("--to belongs to cooldown", "Leave it out.")

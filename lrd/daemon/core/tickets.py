@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from lrd._errors import Refused
 from lrd._steering import stack
 from lrd._steering.aims import Layout
+from lrd._steering.knobs import waiting, words
 from lrd._text import plain, rate_text
 from lrd.daemon.core import forecast
 from lrd.daemon.core.actions import action_views
+from lrd.daemon.core.knobs import knob_views
 from lrd.daemon.core.predict import course
 from lrd.daemon.core.run import Run, Ticket
 from lrd.protocol import Change, Override, Reply, refusal, refusal_in_drop
@@ -82,19 +84,30 @@ def _final_reply(run: Run, ticket: Ticket, change: Change, overrides: Mapping[st
     key = ticket.override or ""
     override = run.live[key].override if key in run.live else overrides.get(key)
     lr, previous = stack.aimed_at(override, change.lrs), stack.aimed_at(override, change.previous_lrs)
-    moved = f"applied at step {change.step:,}, {rate_text(previous)} -> {rate_text(lr)}"
+    differing = {name for name, (before, after) in change.knobs.items() if before != after}
+    names = words.knobs_in(override) if override and ticket.adds else differing
+    knobs = knob_views.moved(change, names)
+    moves = [words.moves_text(knobs["previous_knobs"], knobs["knobs"])] * bool(knobs["knobs"])
+    if of_rate := not moves or (words.RATE in words.names_in(override) if override else lr != previous):
+        moves.insert(0, f"{rate_text(previous)} -> {rate_text(lr)}")
+    moved = f"applied at step {change.step:,}, {', '.join(moves)}"
     guarded = [drop for drop in change.drop if drop.cause == "guard" and drop.id != key][:10]
     notes = (
-        *_each_optimizer(run, change),
+        *(_each_optimizer(run, change) if of_rate else ()),
         *(f"the guard ended override {drop.id}: {drop.message}" for drop in guarded),
         *ticket.notes,
     )
-    reply = Reply("applied", run.name, ticket.override, change.step, lr, previous, notes=notes)
+    reply = Reply("applied", run.name, ticket.override, change.step, lr, previous, notes=notes, **knobs)
     if not ticket.adds:
+        if any(override.ending for override in change.put) and ticket.lingers_at != change.step - 1:
+            ticket.lingers_at = change.step
+            return None
         ended = f"override {key} ended" if key else "back on the schedule"
         return replace(reply, message=f"{moved} ({ended})")
     if key in change.started and override is not None:
         if link := change.started[key]:
+            if override.moves_rate and override.knobs:
+                reply = replace(reply, notes=(f"only the rate is hidden: {moves[-1]}", *notes))
             return replace(reply, outcome="outranked", message=_outranked(run, override, link, lr))
         notes = (*_remarks(run, override, change, lr, previous), *notes)
         reply = replace(reply, message=f"{moved} (override {key})", notes=notes)
@@ -103,8 +116,8 @@ def _final_reply(run: Run, ticket: Ticket, change: Change, overrides: Mapping[st
         why = next((refusal_in_drop(drop) for drop in change.drop if drop.id == key), None)
         why = why or Refused(f"{ticket.text} was withdrawn before any update used it")
         return replace(refusal(why, run.name), id=key)
-    start = run.live[key].override.start
-    if start is None:
+    start, reply = run.live[key].override.start, replace(reply, knobs={}, previous_knobs={})
+    if start is None or waiting.is_postponed(run.live[key].override, change.step):
         return None
     if start > change.step:
         message = f"scheduled for step {start:,} (override {key})"
@@ -141,8 +154,9 @@ def _outranked(run: Run, override: Override, link: str, lr: float | None) -> str
         "file": f"Delete or edit {plain(run.record.signal_file)} to lift it",
         "socket": "Clear that link's override to lift it",
     }.get(link, "It applies once that link ends")
+    hides = f"keeps the rate at {rate_text(lr)}" if override.moves_rate else "sets that too"
     return (
-        f"outranked: {override.text} is stored, but the {link} link keeps the rate at {rate_text(lr)}. "
+        f"outranked: {override.text} is stored, but the {link} link {hides}. "
         f"{lift}, or withdraw this change: lrctl clear {override.id} --run {run.name}"
     )
 
@@ -152,10 +166,15 @@ def _remarks(
 ) -> list[str]:
     remarks = []
     max_lr = run.record.facts.max_lr
-    if change.clamped or (max_lr is not None and override.kind != "scale" and override.value > max_lr):
+    if (change.clamped and override.moves_rate) or (
+        max_lr is not None and override.kind != "scale" and override.value > max_lr
+    ):
         remarks.append(f"max_lr clamps the rate to {rate_text(max_lr)}")
     elif override.kind == "set" and not override.over and lr != override.value:
         remarks.append(f"an override above it turns {rate_text(override.value)} into {rate_text(lr)}")
+    for name, value in override.knobs.items() if override.knob_verb == "set" and not override.over else ():
+        if (used := change.knobs.get(name, (value, value))[1]) != value:
+            remarks.append(f"an override above it turns {name}={words.shown(value)} into {words.shown(used)}")
     ratios = run.record.facts.ratios
     if override.kind != "scale" and override.group is None and len(ratios) == len(change.lrs):
         fastest = change.lrs.index(max(change.lrs))

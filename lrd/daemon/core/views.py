@@ -12,6 +12,7 @@ from lrd._steering.outline import reported_baseline
 from lrd.daemon.core import health, surprises
 from lrd.daemon.core.actions import action_views
 from lrd.daemon.core.admission import missing_ranks
+from lrd.daemon.core.knobs import knob_views
 from lrd.daemon.core.run import Record, Run
 from lrd.protocol import Change, LinkStatus, Mark, Override, OverrideStatus
 
@@ -29,6 +30,7 @@ def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Sta
         *record.problems,
         *surprises.standing(run),
         *facts.problems,
+        *knob_views.undeclared(run),
     ]
     if facts.missing_ranks:
         problems.append(f"overrides are refused: {missing_ranks(facts)}")
@@ -53,6 +55,7 @@ def status(run: Run, daemon_problems: Sequence[str], now: float) -> protocol.Sta
         framework_step=facts.framework_step,
         actions=action_views.statuses(run, now),
         snapshots=list(facts.snapshots) if record.state == "running" else [],
+        knobs=knob_views.statuses(run, taken),
         health_message=record.troubles.get(health.of(record)),
         **_vitals(record, now),
     )
@@ -72,6 +75,7 @@ def summary(record: Record, overrides: int, now: float) -> protocol.RunSummary:
         silent,
         step_seconds=facts.step_seconds,
         total_steps=facts.total_steps,
+        knobs={knob.name: knob.value for knob in facts.knobs},
         **_vitals(record, now),
     )
 
@@ -129,7 +133,7 @@ def _source(record: Record) -> str:
 
 
 def _link(run: Run, link: LinkStatus, acting: Sequence[Override]) -> LinkStatus:
-    in_link = [override for override in acting if override.via == link.kind]
+    in_link = [override for override in acting if override.via == link.kind and override.moves_rate]
     if in_link:
         top = in_link[-1]
         note = f"{top.text} since step {top.start:,}"
@@ -140,6 +144,8 @@ def _link(run: Run, link: LinkStatus, acting: Sequence[Override]) -> LinkStatus:
         note = f"{'no file at' if absent else 'nothing in force from'} {run.record.signal_file}"
     else:
         note = {"socket": "no override in force", "optimizer": "its own rate"}.get(link.kind, link.note)
+    if not in_link and any(override.via == link.kind for override in acting):
+        note = "only knobs are in force"
     if link.lr is not None and not link.won:
         note = f"beneath {_source(run.record)}; {note}".removesuffix("; ") if _beneath(run, link) else note
     return replace(link, note=note)

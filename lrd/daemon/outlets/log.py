@@ -12,7 +12,9 @@ _LEFT_OUT = ("event", "time", "lineage")
 
 def log_event(news: News) -> None:
     fields = {
-        key: value for key, value in asdict(news.event).items() if value is not None and key not in _LEFT_OUT
+        key: value
+        for key, value in asdict(news.event).items()
+        if value not in (None, {}) and key not in _LEFT_OUT
     }
     subject = "run" if news.event.via is None else "override"
     subject = "action" if news.event.action else subject

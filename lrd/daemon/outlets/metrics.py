@@ -55,6 +55,7 @@ _LABELLED: dict[str, tuple[str, str, Callable[[RunSummary], Mapping[str, float]]
         "health",
         lambda run: {health: run.health == health for health in get_args(Health)},
     ),
+    "lrd_knob": ("Each knob's value; 1 or 0 for true or false.", "name", lambda run: run.knobs),
     "lrd_recorded": (
         "The latest value of each other name given to hook.record.",
         "name",

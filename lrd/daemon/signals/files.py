@@ -239,6 +239,7 @@ class SignalFiles:
             record.facts.groups,
             record.facts.missing_ranks,
             record.facts.abilities,
+            tuple(knob.name for knob in record.facts.knobs),  # a script may declare one at any time
         )
         if sighting.judged != circumstances:
             if clock < sighting.settles and not disk.is_complete(reading):

@@ -1,0 +1,181 @@
+"""All of a run's knobs in one place: the optimizers' and the declared ones."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from lrd._errors import Refused
+from lrd._steering import stack
+from lrd._steering.held import HeldOverrides
+from lrd._steering.knobs import values, words
+from lrd._steering.knobs.values import KnobStack, Values
+from lrd.protocol import MAX_KNOBS, Change, KnobFacts, KnobValue, Override
+from lrd_client._knobs.declared import Knob, built_clip_norms
+from lrd_client._knobs.in_groups import CAPTURED, GroupKnobs
+from lrd_client._log import log
+from lrd_client._torch.members import Members
+
+_NONE = KnobStack((), 0, ())
+
+
+class Panel:
+    """Lives as long as its hook, through every load. The training thread uses it; any may `describe`.
+
+    With no override that names a knob, `is_idle` holds, and no update calls anything here.
+    """
+
+    def __init__(self, members: Members) -> None:
+        self.in_groups = GroupKnobs(members)
+        self.is_idle = True
+        self.acting = _NONE  # in the present plan
+        self.turns_each_update = False  # a declared knob is in a ramp
+        self._members = members
+        self._declared: dict[str, tuple[KnobFacts, list[Knob[Any]]]] = {}
+        self._planned = self._turned = -1  # the steps that `plan` and `turn` were last called for
+        self._before_plan: dict[str, tuple[Values, Values]] = {}
+        self._before_turn: dict[str, KnobValue] = {}
+        self._decided: tuple[object, tuple[KnobFacts, ...]] = None, ()
+        self._missed: set[str] = set()  # held, but not declared
+        self._at_close: tuple[KnobFacts, ...] | None = None
+        self.in_groups.survey()
+        stepped = {id(member.stepped()) for member in members}  # not every optimizer can be hashed
+        built = [knob for optimizer, knob in built_clip_norms.items() if id(optimizer) in stepped]
+        if built and "clip_norm" not in self.in_groups.known:
+            largest = max(knob.default for knob in built)
+            facts = KnobFacts("clip_norm", largest, largest, excluded=0.0, early=True)
+            self._declared = {facts.name: (facts, built)}
+
+    def begin(self, overrides: HeldOverrides, step: int) -> None:
+        """At a start or a load, which sets the declared knobs at once."""
+        self._overrides, self.acting, self._planned, self.in_groups.used = overrides, _NONE, -1, {}
+        self.in_groups.survey()
+        self.is_idle = not any(map(words.knobs_in, overrides.held.values()))
+        self.turn(step)
+        self._before_turn = {}
+
+    def declare(self, facts: KnobFacts, step: int) -> Knob[Any]:
+        """Declaring a name again, as a notebook's cell does, gives the same object its new default."""
+        name, taken = facts.name, self._declared.get(facts.name)
+        if name in self.in_groups.known or (taken and taken[0].owner != facts.owner):
+            whose = taken[0].owner if taken else "optimizer"
+            raise Refused(f"the {whose} has a knob named {name} already", "Choose another name.")
+        if not taken and len(self._declared) + len(self.in_groups.known) >= MAX_KNOBS:
+            raise Refused("the run has its limit of 64 knobs, the optimizer's included", "Declare fewer.")
+        knob: Knob[Any] = taken[1][0] if taken else Knob(name, facts.beneath)
+        knob.default = facts.beneath
+        self._declared = self._declared | {name: (facts, [knob])}  # a new dict, for the thread that describes
+        self._set(name, self._stack_at(step), step)
+        return knob
+
+    def describe(self, *, in_update: bool = False) -> tuple[KnobFacts, ...]:
+        if self._at_close is not None:  # the daemon checks commands for a stopped run against the last report
+            return self._at_close
+        captured = CAPTURED if any(member.is_captured for member in self._members) else None
+        declared = [
+            replace(
+                facts,
+                value=values.typed(facts, max(knob.value for knob in knobs)),
+                obstacle=captured if facts.owner == "optimizer" else None,
+            )
+            for facts, knobs in self._declared.values()
+        ]
+        in_groups = self.in_groups.describe(in_update=in_update)
+        return (*in_groups[: MAX_KNOBS - len(declared)], *declared)
+
+    def for_decision(self, *news: object) -> tuple[KnobFacts, ...]:
+        """What every rank checks an override against. It is described anew only when there is news."""
+        captured = not self.is_idle and any(member.is_captured for member in self._members)
+        if (key := (news, self._declared, self.in_groups.written, captured)) != self._decided[0]:
+            self._decided = key, self.describe(in_update=True)
+        return self._decided[1]
+
+    def last_values(self, step: int) -> dict[str, KnobValue]:
+        """Each knob's value in the update before `step`."""
+        present = {knob.name: knob.value for knob in self.describe()}
+        return present | self._before_turn if self._turned == step else present
+
+    def plan(self, step: int, run: str | None, *, replaying: bool) -> None:
+        """After the overrides have been brought to `step`. `run` is None on a rank that prints nothing."""
+        held = self._overrides.held
+        was_idle, self.is_idle = self.is_idle, not any(map(words.knobs_in, held.values()))
+        if step != self._planned:
+            self._planned, self._before_plan = step, self.in_groups.used
+        if was_idle and self.is_idle:
+            return
+        self.is_idle = False  # until `turn` has put the declared knobs back
+        self.acting = self._stack_at(step)
+        if not replaying:
+            self._fix_origins(step)
+        self.in_groups.used = {n: v for n, v in self.in_groups.used.items() if n in self.acting.names}
+        unknown = set(self.acting.names) - self._declared.keys() - self.in_groups.known.keys() - self._missed
+        self._missed |= unknown
+        for name in sorted(unknown) if run is not None else ():
+            log.warning("%s: %s", run, words.undeclared(name))
+
+    def turn(self, step: int) -> None:
+        """Between two updates: give the declared knobs their values for the one at `step`."""
+        self._before_turn = {name: max(k.value for k in knobs) for name, (_, knobs) in self._declared.items()}
+        acting, self._turned = self._stack_at(step), step
+        for name in self._declared:
+            self._set(name, acting, step)
+        self.turns_each_update = acting.moves and any(name in self._declared for name in acting.names)
+        self.is_idle = not any(map(words.knobs_in, self._overrides.held.values()))
+
+    def moves(self, change: Change, named: Mapping[str, Override]) -> dict[str, tuple[KnobValue, KnobValue]]:
+        """For the record: each knob whose override `change` starts or ends, before and in that update."""
+        keys = (*(drop.id for drop in change.drop), *change.started)
+        touched = {name: named[key] for key in keys if key in named for name in words.knobs_in(named[key])}
+        found: dict[str, tuple[KnobValue, KnobValue]] = {}
+        for name, override in sorted(touched.items()):
+            if name in self._declared:
+                value = max(knob.value for knob in self._declared[name][1])
+                found[name] = self._before_turn.get(name, value), value
+            elif (knob := self.in_groups.known.get(name)) is not None:
+                own = self.in_groups.beneath(name)
+                both = (used.get(name, (own, own))[1] for used in (self._before_plan, self.in_groups.used))
+                before, after = (max(values.aimed(override, each).values(), default=0.0) for each in both)
+                found[name] = values.typed(knob, before), values.typed(knob, after)
+        return found
+
+    def let_go(self) -> None:
+        self._at_close = self.describe()
+        self.in_groups.let_go()
+        for _, knobs in self._declared.values():
+            for knob in knobs:
+                knob.value = knob.default
+
+    def _stack_at(self, step: int) -> KnobStack:
+        baseline, held = self._overrides.baseline, self._overrides.held.values()
+        return KnobStack(_localised(held, baseline.localised), step, baseline.live_links)
+
+    def _set(self, name: str, acting: KnobStack, step: int) -> None:
+        facts, knobs = self._declared[name]
+        defaults: Values = [knob.default for knob in knobs]
+        found = acting.values(facts, step, defaults) if name in acting.names else defaults
+        for knob, value in zip(knobs, found, strict=True):
+            knob.value = value
+
+    def _fix_origins(self, step: int) -> None:
+        """As with the rate, a ramp starts from what lay beneath it at its first update."""
+        held = self._overrides.held
+        for ramp in self.acting.layers:
+            if ramp.over and ramp.knob_verb == "set" and stack.start_of(ramp) == step and ramp.id in held:
+                found = {n: self.acting.origin(ramp, n, step, self._beneath(n)) for n in ramp.knobs}
+                origins = {name: origin for name, origin in found.items() if origin is not None}
+                held[ramp.id] = replace(held[ramp.id], origins=origins)
+                self.acting = self._stack_at(step)  # a higher ramp starts from this one
+
+    def _beneath(self, name: str) -> Values:
+        if name in self._declared:
+            return [knob.default for knob in self._declared[name][1]]
+        return self.in_groups.beneath(name)
+
+
+def _localised(held: Iterable[Override], localise: Callable[[Override], Override]) -> tuple[Override, ...]:
+    return tuple(
+        replace(override, leaving=_localised(override.leaving, localise))
+        if override.leaving
+        else localise(override)
+        for override in held
+    )

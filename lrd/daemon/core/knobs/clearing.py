@@ -1,0 +1,62 @@
+"""`clear weight_decay`: ending one knob, in every override that names it."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from msgspec.structs import replace
+
+from lrd._errors import Refused
+from lrd._steering.knobs import words
+from lrd.daemon.core.admission import override_id
+from lrd.daemon.core.run import Entry, Run
+from lrd.protocol import Clear, Override
+
+
+@dataclass(frozen=True)
+class Part:
+    """The overrides that end, and those that go on in their place with whatever else they changed."""
+
+    names: str
+    ending: list[Entry]
+    left: list[Override]
+
+
+def names_knobs(run: Run, text: str | None) -> bool:
+    """A knob that the script no longer declares counts too, for as long as an override holds it."""
+    known = {words.RATE, *(knob.name for knob in run.record.facts.knobs)}
+    names = words.names_meant(text)
+    return bool(names) and names <= known.union(*map(words.names_in, run.overrides))
+
+
+def divide(run: Run, command: Clear, request: str) -> Part:
+    """What is left of an override gets a new id, so that no checkpoint can bring the cleared part back."""
+    names, ending, left = words.names_meant(command.override), [], []
+    for entry in run.live.values():
+        override, changed = entry.override, words.names_in(entry.override)
+        if not changed & names:
+            continue
+        ending.append(entry)
+        if others := ", ".join(sorted(changed - names)):
+            cause = f"{override.text} ({override.id}) also changes {others}"
+            whole = f"end all of it: lrctl clear {override.id}"
+            if override.via == "file":
+                raise Refused(cause, f"Edit that line of the signal file, or {whole}.")
+            if override.leaving:
+                raise Refused(cause, f"Wait for that ramp to end, or {whole}.")
+            if command.over is not None:
+                raise Refused(cause, f"Leave --over out, or {whole} --over {command.over}.")
+            keys = (override_id(request, override.id, attempt) for attempt in count())
+            key = next(key for key in keys if key not in run.live and key not in run.record.ended)
+            left.append(replace(words.without(override, names), id=key, not_before=0))
+    if not ending:
+        raise Refused(f"no override changes {' or '.join(sorted(names))}", "lrctl status lists them.")
+    return Part(", ".join(sorted(names)), ending, left)
+
+
+def give_up(run: Run, now: float) -> None:
+    """The run was resumed by a trainer that cannot see knobs, and would still report them applied."""
+    for entry in [entry for entry in run.live.values() if entry.override.has_knobs]:
+        why = "this trainer's lrd is too old for knobs, so it has ended"
+        run.end(entry, "refused")
+        run.note(now, "ended", entry.override, step=run.record.facts.step, message=why)
+        run.complain(f"{entry.override.text}: {why}. Upgrade lrd in the training environment.")
