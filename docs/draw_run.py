@@ -1,11 +1,18 @@
-"""Draw images/run.png from the run that `lrctl demo` steers: python docs/draw_run.py"""
+"""Draw images/run.png and images/rescue.png from the runs of `lrctl demo`: python docs/draw_run.py"""
 
 from pathlib import Path
 
 from lrd.ctl.display.story import Story
 from lrd.ctl.host.sandbox import sandbox
 
+IMAGES = Path(__file__).parent / "images"
+
 if __name__ == "__main__":
     with sandbox() as box:
         Story(box).tell()
-        print(box.lrctl("plot", "--output", str(Path(__file__).parent / "images" / "run.png")))
+        print(box.lrctl("plot", "--run", "demo", "--output", str(IMAGES / "run.png")))
+        print(
+            box.lrctl(
+                "plot", "--run", "rescued", "--run", "unguarded", "--output", str(IMAGES / "rescue.png")
+            )
+        )

@@ -44,9 +44,9 @@ class BaseCallback:
     ) -> None:
         for name in keywords.keys() - CHECKS.keys():
             raise TypeError(f"unknown keyword {name!r}. {suggest(name, ['monitor', *CHECKS])}")
-        if stop_on := checked(
-            **(keywords | {"rescue": None} if keywords.get("rescue") is True else keywords)
-        ).get("stop_on"):
+        # `rescue=True` is no argument of `attach`. It becomes one when there is a model.
+        ready = {name: value for name, value in keywords.items() if name != "rescue" or value is not True}
+        if stop_on := checked(**ready).get("stop_on"):
             keywords["stop_on"] = stop_on
         self._chain = checked_chain(chain)
         self._monitor = _checked_monitor(monitor, self._chain)

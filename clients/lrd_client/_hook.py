@@ -33,7 +33,7 @@ from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.join import CatchUp
 from lrd_client._rescue.rescuer import Rescuer
 from lrd_client._rescue.script import Script
-from lrd_client._rescue.settings import unsupported
+from lrd_client._rescue.settings import JOIN, unsupported
 from lrd_client._run import resume
 from lrd_client._run.calls import OwnCommand
 from lrd_client._run.opening import Opening
@@ -218,7 +218,7 @@ class Hook(Acting, Recording, Tuning):
 
     def join_hook(self, **kwargs: Any) -> Any:
         if self._rescuer is not None:
-            raise unsupported("Join, under which a rank that has run out of input would miss a rewind")
+            raise unsupported(JOIN)
         self._actions.refuse_join()
         return CatchUp(self)
 

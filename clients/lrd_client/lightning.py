@@ -175,6 +175,12 @@ class LrdCallback(BaseCallback, _Callback):
         )
         if index >= known:
             raise Refused(f"there is no optimizer {index}: the module has {known}, counted from 0", remedy)
+        if self._index is not None and known > 1 and self._keywords.get("rescue") is True:
+            raise Refused(
+                "rescue=True would rewind the whole module, and only one optimizer's state with it",
+                "Use one LrdCallback for all optimizers, or pass rescue=Rescue(part) with the part of the "
+                "module that this optimizer trains.",
+            )
         for other in _callbacks(trainer):
             if isinstance(other, LrdCallback) and other is not self:
                 if self._index is None or other._index in (None, index):

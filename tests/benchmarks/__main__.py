@@ -7,7 +7,19 @@ import platform
 import sys
 from pathlib import Path
 
-PARTS = ["hook", "actions", "loop", "commands", "ranks", "crowd", "gpu", "daemon", "queries", "endurance"]
+PARTS = [
+    "hook",
+    "actions",
+    "loop",
+    "rescue",
+    "commands",
+    "ranks",
+    "crowd",
+    "gpu",
+    "daemon",
+    "queries",
+    "endurance",
+]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -1,6 +1,7 @@
-"""The held-out losses in docs/rescue.md: `python tests/benchmarks/rescue.py [--seeds 0 1 2] [--width 48]`.
+"""The held-out losses in docs/rescue.md: `python tests/benchmarks/rescue.py [--model llama] [--seeds 3]`.
 
-Each seed takes about a minute. The exit status is 1 if a median misses its limit.
+Each seed takes about two minutes. The exit status is 1 if a median misses its limit. With `--healthy` it
+lists which of health.py's real runs would be rewound.
 """
 
 import argparse
@@ -13,10 +14,12 @@ from statistics import median
 
 sys.path.insert(1, str(Path(__file__).parents[1]))
 
+import health_runs
 import torch
 
 from lrd_client import Rescue, attach
-from support.tiny_gpt import Training
+from lrd_client._rescue.policy import Policy, Reading, Rewind
+from support.tiny_gpt import GPT, Llama, Training
 
 # trouble -> the run that it is measured against, and the limit
 LIMITS = {
@@ -27,28 +30,37 @@ LIMITS = {
     "changed data": ("unguarded", 1.02),
     "a burst of noise": ("unguarded", 1.02),
 }
+STEPS = 800
+MODELS = {
+    "gpt": {"model": GPT, "rate": 3e-3, "batch": 16, "onset": 360},
+    "llama": {"model": Llama, "rate": 5e-3, "batch": 8, "onset": 313, "decay": STEPS},
+}
 
 
-def measure(seed, steps, troubles, **shape):
+def measure(seed, model, troubles):
     """For each trouble, the held-out loss of the clean, the unguarded and the rescued run."""
-    calm = Training(seed, onset=steps * 9 // 20, **shape)
-    calm.hook = attach(calm.optimizer, run="calm", rescue=Rescue(calm.model))
-    # All share their first steps. A rescued run resumes early enough to have snapshots of its own.
-    state = calm.train_to(calm.onset - 90).hook.state_dict()
-    calm.hook.close()
-    calm.hook = None
-    early = calm.branch(None)
-    clean = calm.train_to(calm.onset).branch(None).train_to(steps).held_out_loss()
+    calm = Training(seed, **MODELS[model])
+    clean = calm.train_to(calm.onset).branch(None).train_to(STEPS).held_out_loss()
     for trouble in troubles:
-        unguarded, run = calm.branch(trouble), early.branch(trouble)
-        if trouble == "one NaN batch":  # NaN weights stay NaN
-            unguarded.train_to(calm.onset + 5)
-        else:
-            unguarded.train_to(steps)
-        with attach(run.optimizer, run="calm", rescue=Rescue(run.model)) as run.hook:
-            run.hook.load_state_dict(state)
-            rescued = run.train_to(steps).held_out_loss()
+        # NaN weights stay NaN, and are slow to train.
+        unguarded = calm.branch(trouble).train_to(calm.onset + 5 if trouble == "one NaN batch" else STEPS)
+        run = Training(seed, **MODELS[model]).branch(trouble)
+        with attach(run.optimizer, run=trouble.replace(" ", "-"), rescue=Rescue(run.model)) as run.hook:
+            rescued = run.train_to(STEPS).held_out_loss()
         yield trouble, {"clean": clean, "unguarded": unguarded.held_out_loss(), "rescued": rescued}
+
+
+def count_rewinds(seeds):
+    update = health_runs.update
+    health_runs.update = lambda optimizer, loss, lr, *clip: (*update(optimizer, loss, lr, *clip), lr)
+    for name, run in health_runs.HEALTHY.items():
+        rewound = 0
+        for seed in seeds:
+            (policy := Policy(Rescue.snapshots, Rescue.every)).keep(0)
+            readings = (Reading(step, *point) for step, point in enumerate(health_runs.train(run, seed)))
+            orders = (order for reading in readings for order in policy.decide(reading.step + 1, reading))
+            rewound += any(isinstance(order, Rewind) for order in orders)
+        print(f"{name:34}{rewound} of {len(seeds)} rewound")
 
 
 def main():
@@ -56,13 +68,15 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--troubles", nargs="+", default=list(LIMITS), choices=list(LIMITS))
     parser.add_argument("--loud", action="store_true", help="print what rescue does")
-    for name, default in {"steps": 800, "width": 48, "layers": 2, "batch": 16, "rate": 3e-3}.items():
-        parser.add_argument(f"--{name}", type=type(default), default=default)
+    parser.add_argument("--model", default="gpt", choices=list(MODELS))
+    parser.add_argument("--healthy", action="store_true")
     options = vars(parser.parse_args())
     logging.getLogger("lrd").setLevel(logging.INFO if options.pop("loud") else logging.ERROR)
     torch.set_num_threads(1)
 
     seeds = options.pop("seeds")
+    if options.pop("healthy"):
+        return count_rewinds(seeds)
     results = [dict(measure(seed, **options)) for seed in seeds]
     print(f"{'median of the seeds':24}clean  unguarded  rescued  ratio  limit")
     missed = False

@@ -1,6 +1,7 @@
-"""A very small GPT on Python's language reference, and the troubles that a rescue must survive."""
+"""Two tiny models of Python's language reference, and the troubles that a rescue must survive."""
 
 import copy
+import math
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -37,6 +38,47 @@ class GPT(nn.Module):
         logits = self.rest(self.tokens(batch[:, :-1]) + self.places)
         return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
 
+    def corrupt(self):
+        self.rest[0].think[2].weight.data[0, 0] = 3e4
+
+
+class Gated(nn.Module):
+    """A block in the manner of Llama: RMS norms, rotary positions, a gated MLP and no biases."""
+
+    def __init__(self, width, heads, context):
+        super().__init__()
+        self.heads, self.norms = heads, nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
+        self.attend, self.mix, self.up, self.down = (
+            nn.Linear(ins * width, outs * width, bias=False) for ins, outs in [(1, 3), (1, 1), (1, 4), (2, 1)]
+        )
+        angles = torch.arange(context)[:, None] / 1000 ** torch.linspace(0, 1, width // heads // 2)
+        self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()]), persistent=False)
+
+    def forward(self, x):
+        parts = self.attend(self.norms[0](x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        (cos, sin), (left, right) = self.turns, parts[:2].chunk(2, -1)
+        turned = torch.cat([left * cos - right * sin, left * sin + right * cos], -1)
+        seen = F.scaled_dot_product_attention(*turned, parts[2], is_causal=True)
+        x = x + self.mix(seen.transpose(1, 2).flatten(2))
+        gate, value = self.up(self.norms[1](x)).chunk(2, -1)
+        return x + self.down(F.silu(gate) * value)
+
+
+class Llama(nn.Module):
+    """Deeper and narrower than the GPT, and its input and output share their weights."""
+
+    def __init__(self, width=32, layers=3, context=48, heads=4):
+        super().__init__()
+        self.context, self.tokens = context, nn.Parameter(torch.randn(CHARACTERS, width) / 20)
+        self.rest = nn.Sequential(*(Gated(width, heads, context) for _ in range(layers)), nn.RMSNorm(width))
+
+    def forward(self, batch):
+        logits = self.rest(F.embedding(batch[:, :-1], self.tokens)) @ self.tokens.T
+        return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+
+    def corrupt(self):
+        self.rest[1].down.weight.data[3, 5] = 3e4
+
 
 @cache
 def text():
@@ -54,13 +96,16 @@ def changed(batch):
 
 
 class Training:
-    """A loop as people write it. `trouble` names what goes wrong from the step `onset` on."""
+    """A loop as people write it. `trouble` names what goes wrong from the step `onset` on.
 
-    def __init__(self, seed, rate=3e-3, batch=16, onset=360, **shape):
+    After a short warm-up the rate falls to a tenth, along a cosine of `decay` steps.
+    """
+
+    def __init__(self, seed, model=GPT, rate=3e-3, batch=16, onset=360, decay=math.inf):
         torch.manual_seed(seed)
-        self.model, self.data = GPT(**shape), torch.Generator().manual_seed(seed)
+        self.model, self.data = model(), torch.Generator().manual_seed(seed)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), rate, betas=(0.9, 0.95), foreach=True)
-        self.rate, self.batch, self.onset = rate, batch, onset
+        self.rate, self.batch, self.onset, self.decay = rate, batch, onset, decay
         self.step, self.trouble, self.hook = 0, None, None
 
     def branch(self, trouble):
@@ -79,9 +124,10 @@ class Training:
         if trouble == "a burst of noise" and since < 40:
             batch = torch.randint(CHARACTERS, batch.shape, generator=self.data)
         if trouble == "a corrupted weight" and since == 0:
-            self.model.rest[0].think[2].weight.data[0, 0] = 3e4
+            self.model.corrupt()
         wild = trouble == "50x rate for good" or (trouble == "50x rate for 30 steps" and since < 30)
-        self.optimizer.param_groups[0]["lr"] = self.rate * min(1, (self.step + 1) / 20) * (50 if wild else 1)
+        share = min(1, (self.step + 1) / 20) * (0.55 + 0.45 * math.cos(math.pi * self.step / self.decay))
+        self.optimizer.param_groups[0]["lr"] = self.rate * share * (50 if wild else 1)
 
         loss = self.model(batch) * (torch.nan if trouble == "one NaN batch" and since == 0 else 1)
         loss.backward()

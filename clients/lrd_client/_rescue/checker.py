@@ -60,16 +60,12 @@ class Checker:
         """
         gradients = [] if index is None else self._gradients(index, scaled)
         size = magnitude(gradients)
-        bad: float | Tensor = 0.0
-        if size is not None and index is not None:
-            bad = float(not math.isfinite(size)) if size.is_cpu else size.isfinite().logical_not().float()
-            if scaled and (found := getattr(self._members[index].stepped(), "found_inf", None)) is not None:
-                bad = bad * (local(found).reshape(()) == 0)
+        bad = size.isfinite().logical_not().float() if isinstance(size, Tensor) else float(math.isnan(size))
+        found = None if index is None else getattr(self._members[index].stepped(), "found_inf", None)
+        if scaled and isinstance(found, Tensor):
+            bad = bad * (local(found).reshape(()) == 0)
         copies = self._buffers.copies()
-        buffers = magnitude(copies.values()) if copies else None
-        verdict = Verdict(
-            step, bad, 0.0 if buffers is None else buffers, self.loss, self.norm, rate, self._ranks
-        )
+        verdict = Verdict(step, bad, magnitude(copies.values()), self.loss, self.norm, rate, self._ranks)
         self._pending.append(_Pending(verdict, copies, skipped))
         return verdict
 
@@ -83,7 +79,7 @@ class Checker:
             return False
         if any(local(gradient) is not gradient for gradient in gradients):
             return False
-        if bad := (size := magnitude(gradients)) is not None and not math.isfinite(size):
+        if bad := not math.isfinite(magnitude(gradients)):
             self.loss.add(math.nan)  # this is how the policy hears of it, on every rank
         return bad
 

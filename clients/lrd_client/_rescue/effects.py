@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, assert_never
 
 from lrd._errors import LrdError
-from lrd._health.detector import Alarm
+from lrd._health.detector import Alarm, Detector
 from lrd.protocol import Action, Call, Mend, Override
 from lrd_client._actions.runner import Actions
 from lrd_client._daemon.board import Board
@@ -69,6 +69,8 @@ class Effects:
                     updates, self._withheld = self._withheld, 0
                     words = f"{updates} updates were withheld to judge the rewind: {order.why}"
                     self.note(Mend("judged", max(step - 1, 0), message=words))
+                    if order.new_data:
+                        self.expect_another_loss()
                 case policy.Scale():
                     self.scale(step, *order)
                 case policy.NonFinite():
@@ -82,6 +84,10 @@ class Effects:
         self._snapshots.restore(to_step)
         self._rewound()
         self.note(Mend("rewound", step, to_step, passes, to_step in self._late, message=why))
+
+    def expect_another_loss(self) -> None:
+        """The loss has risen for a known reason, which health must not take for a divergence."""
+        self._host.board.vitals.restore(Detector())
 
     def scale(self, step: int, factor: float, why: str) -> None:
         """All ranks know of it already, so it need not wait for a decision."""

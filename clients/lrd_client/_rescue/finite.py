@@ -14,21 +14,26 @@ from lrd_client._torch.backup import overwrite
 _LOOK_EVERY = 100  # updates between looks for buffers that are new
 
 
-def magnitude(tensors: Iterable[Tensor]) -> Tensor | None:
-    """One number that is finite if they all are, and if their squares do not overflow, as Adam's would."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+def magnitude(tensors: Iterable[Tensor]) -> float | Tensor:
+    """One number that is finite if they all are, and if their squares do not overflow, as Adam's would.
+
+    It is a tensor if any of them lies on a device. On the host, floats are quicker.
+    """
+    kinds: dict[tuple[torch.device | None, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if type(tensor) is not Tensor:
             tensor = local(tensor)
         if tensor.is_sparse:
             tensor = tensor._values()
-        kinds[tensor.device, tensor.dtype].append(tensor)
-    total = None
-    with torch.no_grad():
-        for (_, dtype), batch in kinds.items():  # a foreach call is fast only on tensors of one kind
-            norms = torch._foreach_norm(batch, dtype=torch.float32 if dtype is torch.float16 else None)
-            part = torch.stack(norms).sum().float()
-            total = part if total is None else total + part.to(total.device, non_blocking=True)
+        kinds[None if tensor.is_cpu else tensor.device, tensor.dtype].append(tensor)
+    total: float | Tensor = 0.0
+    for (device, dtype), batch in kinds.items():  # a foreach call is fast only on tensors of one kind
+        norms = torch._foreach_norm(batch, dtype=torch.float32 if dtype is torch.float16 else None)
+        if device is None:
+            total = total + sum(map(Tensor.item, norms)) * 0  # only a NaN or an infinity is left of it
+        else:
+            part = torch.stack(norms).detach().sum().float()
+            total = total + (part.to(total.device, non_blocking=True) if isinstance(total, Tensor) else part)
     return total
 
 

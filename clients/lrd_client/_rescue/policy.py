@@ -23,15 +23,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lrd._errors import Refused
 from lrd._health.detector import Detector
 from lrd_client._rescue.marks import Mark, Marks
 from lrd_client._rescue.usual import Usual
 
 NON_FINITE, HOPELESS = 10, 100  # updates in a row
 MOST_REWINDS = 10  # in a row, each soon after the last
-_HIGH = 4  # losses in a row
+_HIGH, _MOST_HIGH = 4, 40  # losses in a row
 _STALE = 2  # readings that may still be about the old weights: one is read late, and one recorded late
 _JUDGED, _LONGEST_TRIAL = 6, 30  # losses; and readings, for a script that records seldom
+_CREEP = 0.4  # of the usual margin: soon after a rewind, a slow rise this high is trouble too
 _SOON, _CALM = 200, 40
 _FURTHER_BACK = 7  # by this rewind in a row the rate is hardly to blame, so the snapshot may be
 
@@ -59,6 +61,7 @@ class Resume(NamedTuple):
     """A trial is over."""
 
     why: str
+    new_data: bool = False  # from now on, a higher loss is usual
 
 
 class Scale(NamedTuple):
@@ -85,12 +88,14 @@ class Memory(Struct, omit_defaults=True):
     usual: Usual = Usual()
     detector: Detector = msgspec.field(default_factory=Detector)
     clock: int = 0  # readings so far
+    patience: int = _HIGH  # how many high losses in a row are trouble
     strikes: int = 0  # rewinds in a row
     soon_until: int = 0
     factor: float = 1.0
     ease_at: int | None = None  # None: the cut stays
     sound_rate: float = 0.0  # the highest before these troubles began
-    harmful_rate: float = 0.0  # the rate in the last of them
+    sound_loss: float = 0.0  # the usual one before the last of them
+    harmful_rate: float = 0.0  # the rate in it
     eased: bool = False  # the factor's last move was up
     new_data: tuple[tuple[int, float], ...] = ()  # the last two changes of data: when, and to what loss
 
@@ -160,6 +165,8 @@ class Policy:
 
     def by_hand(self, step: int, steps: int) -> Rewind:
         """To the newest snapshot at least `steps` old, else the oldest."""
+        if not self.marks:
+            raise Refused("there is no snapshot yet", "The first is taken at the next update.")
         self._trial, self.is_over = None, False
         self._go_back(mark := self.marks.at_or_before(step - steps))
         return Rewind(mark.step, "by command")
@@ -174,16 +181,17 @@ class Policy:
         usual = memory.usual = memory.usual if wary else memory.usual.at_rate(reading.rate)
         if loss > self._limit(usual):
             self._high.append(reading)
-            if len(self._high) < _HIGH:
+            if len(self._high) < memory.patience:
                 return []
             now = median(high.loss or 0.0 for high in self._high)
             why = f"the loss rose from {usual.level:.4g} to {now:.4g}"
             return self._rewind(step, self.marks.trusted(self._calm), why, now)
-        for seen in (*self._high, reading):
+        for seen in (reading,) if wary else (*self._high, reading):
             after = memory.usual.warily_after if wary else memory.usual.after
             memory.usual = after(seen.loss or 0.0, seen.rate)
         self._high, smooth = [], memory.usual.smooth
-        if wary and smooth > self._limit(usual, share=0.4):
+        # A cut lowers the loss, and easing it gives that back. Only a loss above the old one shows harm.
+        if wary and smooth > max(self._limit(usual, _CREEP), memory.sound_loss + _CREEP * usual.margin):
             why = f"the loss crept up from {usual.level:.4g} to {smooth:.4g}"
             return self._rewind(step, self.marks.trusted(self._calm), why, smooth)
         if max(loss, smooth) <= usual.level + 2 * usual.noise or not usual.count:
@@ -212,7 +220,11 @@ class Policy:
         memory = self.memory
         if memory.clock > memory.soon_until:
             memory.strikes, memory.eased, memory.sound_rate = 0, False, mark.usual.peak_rate
-        memory.harmful_rate = self._rate
+        memory.sound_loss, memory.harmful_rate = mark.usual.level, self._rate
+        if self._rate <= 1.5 * memory.sound_rate:
+            # A few hard batches that end as the trial begins look like damage. If they come round again, as
+            # in each epoch, they must pass, or a healthy run would be cut and stopped.
+            memory.patience = min(memory.patience + _HIGH, _MOST_HIGH)
         if memory.strikes + 1 >= MOST_REWINDS:
             return self._give_up(mark, f"{why}, after {memory.strikes} rewinds in a row")
         if memory.strikes + 1 == _FURTHER_BACK:
@@ -250,8 +262,9 @@ class Policy:
     def _accept_data(self, trial: _Trial, finite: list[float]) -> list[Order]:
         memory, usual = self.memory, trial.restored.usual
         loss = fmean(finite) if len(finite) > len(trial.losses) / 2 else math.nan
-        why = f"the restored weights do badly too, at a loss of {loss:.4g}, so the data has changed"
-        orders: list[Order] = [Resume(f"{why}. The rate stays as it is")]
+        badly = "give NaN or infinity too" if math.isnan(loss) else f"do badly too, at a loss of {loss:.4g}"
+        why = f"the restored weights {badly}, so the data has changed"
+        orders: list[Order] = [Resume(f"{why}. The rate stays as it is", new_data=not math.isnan(loss))]
         if math.isnan(loss):
             self.marks.drop_after(trial.restored.step)
             return orders

@@ -21,11 +21,11 @@ from lrd_client._rescue.effects import Effects, Host
 from lrd_client._rescue.memory import check_room, size_text
 from lrd_client._rescue.policy import Keep, Memory, Order, Policy, Reading
 from lrd_client._rescue.script import Script
-from lrd_client._rescue.settings import Rescue, check_ranks, check_set_up, unsupported
+from lrd_client._rescue.settings import Rescue, check_ranks, check_set_up, refuse_deepspeed, unsupported
 from lrd_client._rescue.skip import Skipper, takes_a_flag
 from lrd_client._rescue.snapshots import Snapshots
-from lrd_client._torch import averaged
-from lrd_client._torch.compiler import uncompiled
+from lrd_client._torch import averaged, deepspeed
+from lrd_client._torch.compiler import uncompiled, uncompiled_hook
 from lrd_client._torch.members import Members
 from lrd_client._torch.optimizers import register_first_post_hook
 
@@ -61,6 +61,7 @@ class Rescuer:
         self._checker = Checker(given.model, members, ranks)
         self._check_room()
         self._room_is_sure = False
+        self._indices = {id(member.stepped()): index for index, member in enumerate(members)}
         self._skippers: list[Skipper] = []
         self._undo: list[Callable[[], object]] = []
         self._resting: list[averaged.Average] = []
@@ -70,16 +71,18 @@ class Rescuer:
 
     def install(self) -> None:
         """After the stepper's pre-hooks, and so that the stepper's post-hooks stay first."""
-        for index, member in enumerate(self._members):
+        for member in self._members:
             optimizer: Any = member.stepped()
             self._skippers.append(skipper := Skipper(optimizer, self._snapshots.written))
-            before, after = _hook(self._before, index), _hook(self._after, index)
+            before, after = uncompiled_hook(self._before), uncompiled_hook(self._after)
             self._undo += [
                 skipper.remove,
                 optimizer.register_step_pre_hook(before).remove,
                 register_first_post_hook(optimizer, after, behind=1).remove,
             ]
         self._undo.append(scaler.listen(uncompiled(self._scaler_steps)))
+        # Under an engine that is built later, the hooks above would never see an update.
+        self._undo.append(deepspeed.await_engine(lambda engine: refuse_deepspeed(self._members)))
         self._actions.offer_rewinds(self._by_hand)
 
     def close(self) -> None:
@@ -139,9 +142,10 @@ class Rescuer:
 
         return uncompiled(record_for_rescue)
 
-    def _before(self, index: int, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._stepper.call_depth != 1:
             return None
+        index = self._indices[id(optimizer)]
         self._skippers[index].undo()  # in case the last call raised
         self._calls, self._left_out = self._calls + 1, set()
         if self._open != self._stepper.step:
@@ -168,9 +172,10 @@ class Rescuer:
 
         return checked_closure
 
-    def _after(self, index: int, optimizer: Any, args: object, kwargs: object) -> None:
+    def _after(self, optimizer: Any, args: object, kwargs: object) -> None:
         if self._open is None or self._stepper.call_depth:
             return
+        index = self._indices[id(optimizer)]
         self._skippers[index].undo()
         self._checker.spend(index)
         if (step := self._stepper.step) > self._open:
@@ -236,7 +241,7 @@ class Rescuer:
         return None
 
     def _skipped(self, reading: Reading) -> None:
-        loss = "" if reading.loss is None else f", and the last loss recorded was {reading.loss:.4g}"
+        loss = "" if reading.loss is None else f"; the last loss recorded was {reading.loss:.4g}"
         self._effects.note(Mend("skipped", reading.step, message=f"a gradient was not finite{loss}"))
 
     def _close_update(self, step: int) -> bool:
@@ -275,6 +280,8 @@ class Rescuer:
         to_step, why = self._policy.by_hand(step, steps)
         self._effects.try_again()
         self._effects.rewind(step, self._passes, to_step, why)
+        if self._host.board.vitals.snapshot().health == "ok":  # else the losses must show that it is over
+            self._effects.expect_another_loss()
         self._snapshots.retain(self._policy.marks.steps)
         self._effects.record()
         return to_step
@@ -324,10 +331,3 @@ class Rescuer:
     def _wake_averages(self) -> None:
         while self._resting:
             self._resting.pop()._resting = False
-
-
-def _hook(method: Callable[..., Any], index: int) -> Callable[..., Any]:
-    def hook(optimizer: Any, args: Any, kwargs: Any) -> Any:
-        return method(index, optimizer, args, kwargs)
-
-    return uncompiled(hook)

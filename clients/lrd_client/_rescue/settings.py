@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -16,6 +17,7 @@ from lrd_client._torch.backup import check_restorable
 from lrd_client._torch.members import Members
 
 _ARRIVAL_SECONDS = 120.0
+JOIN = "Join, under which a rank that has run out of input would miss a rewind"
 _DEVICES = "cpu", "cuda", "xpu", "mps", "meta"
 _WITHOUT = "Leave rescue out, and go back to a checkpoint when `diverged` or `non_finite` is reported."
 
@@ -74,11 +76,17 @@ def check_arguments(given: Rescue | None, replay: Export | None, *, manual: bool
         )
 
 
-def check_set_up(model: nn.Module, members: Members, ranks: RankGroup) -> None:
-    """At `attach`, and again at the first update, by when the script may have wrapped or moved things."""
+def refuse_deepspeed(members: Members) -> None:
     if any(member.engine_optimizer for member in members):
         raise unsupported("DeepSpeed, which keeps weights and gradients in buffers of its own")
+
+
+def check_set_up(model: nn.Module, members: Members, ranks: RankGroup) -> None:
+    """At `attach`, and again at the first update, by when the script may have wrapped or moved things."""
+    refuse_deepspeed(members)
     check_restorable(model)
+    if any(wrapper._join_config.enable for wrapper in _ddp_in(model)):
+        raise unsupported(JOIN)
     weights = list(model.parameters())
     stepped = [weight for member in members for group in member.stepped_groups for weight in group["params"]]
     if set(map(id, weights)).isdisjoint(map(id, stepped)):
@@ -110,10 +118,12 @@ def check_ranks(given: Rescue, circle: Circle | None, step: int) -> None:
         raise Refused(f"rank {absent[0]} did not begin at step {step:,} with the same rescue", remedy)
 
 
+def _ddp_in(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
+
+
 def _sharers(model: nn.Module) -> int:
-    sizes = [
-        m.process_group.size() for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)
-    ]
+    sizes = [wrapper.process_group.size() for wrapper in _ddp_in(model)]
     if (module := sys.modules.get("torch.distributed.tensor")) is not None:
         sizes += [w.device_mesh.size() for w in model.parameters() if isinstance(w, module.DTensor)]
     return max(sizes, default=1)

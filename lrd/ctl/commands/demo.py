@@ -5,7 +5,7 @@ import click
 
 @click.command()
 def demo() -> None:
-    """Train a small network at a rate that is too high, and rescue it with lrctl and a signal file.
+    """Mend a run whose rate is too high with lrctl and a signal file. Then watch another rescue itself.
 
     It needs no set-up and no download. It starts a daemon of its own in a temporary folder, leaves yours
     alone, and removes everything at the end.

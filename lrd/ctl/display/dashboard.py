@@ -28,8 +28,8 @@ def page(console: Console, view: View) -> RenderableType:
     parts: list[RenderableType] = [render.status_page(status), ""]
     parts += [*panels.panels(curve, console.width, _PAGE_CHART_HEIGHT, console.encoding)]
     parts += [panels.legend(curve, console.encoding)]
-    if curve.marks:
-        parts += ["", panels.changes(curve.marks, len(curve.marks))]
+    if panels.has_changes(curve):
+        parts += ["", panels.changes(curve)]
     return Group(*parts)
 
 
@@ -91,7 +91,7 @@ def _one_run(console: Console, view: OneRun, width: int, height: int, recent: bo
 def _details(console: Console, view: OneRun, width: int, wanted: int) -> _Lines:
     """The chain and what comes next, then as many of the last changes as make `wanted` lines."""
     status, curve = view
-    beside = width >= _TWO_COLUMNS and bool(curve.marks)
+    beside = width >= _TWO_COLUMNS and panels.has_changes(curve)
     left = width // 2 if beside else width
     chain, coming = (
         render.chain(status),
@@ -100,9 +100,9 @@ def _details(console: Console, view: OneRun, width: int, wanted: int) -> _Lines:
     chain.show_header = wanted > len(status.chain) + 6
     lines = _cropped(console, chain, left - 2 * beside) + _cropped(console, coming, left - 2 * beside)
     rows = wanted if beside else wanted - len(lines)
-    if not curve.marks or rows < 1:
+    if not panels.has_changes(curve) or rows < 1:
         return lines
-    changes = panels.changes(curve.marks, rows)
+    changes = panels.changes(curve, rows)
     if not beside:
         return _cropped(console, changes, width) + lines
     right = _cropped(console, changes, width - left)

@@ -22,6 +22,7 @@ _LANDMARKS = {
     "diverged": ("!", "red"),
     "stalled": ("S", "red"),
     "resumed": ("<", "blue"),
+    "skipped": ("-", "blue"),
     "rewound": ("<", "blue"),
 }
 
@@ -77,18 +78,31 @@ def legend(curve: Curve, encoding: str) -> Text:
     return Text("  ").join(parts)
 
 
-def changes(marks: Sequence[Mark], most: int) -> Table:
-    """The last changes, under the numbers that they have in the chart."""
-    rows = [
-        [
-            Text(f"  {number}", "bold magenta"),
-            f"step {mark.step:,}",
-            f"{rate_text(mark.previous_lr)} -> {rate_text(mark.lr)}",
-            render.label(mark),
-        ]
-        for number, mark in list(enumerate(marks, start=1))[-most:]
+def has_changes(curve: Curve) -> bool:
+    return bool(curve.marks or _rescues(curve))
+
+
+def changes(curve: Curve, most: int | None = None) -> Table:
+    """The last changes and acts of a rescue, under the numbers and symbols that they have in the chart."""
+    listed: list[tuple[int, Event | tuple[int, Mark]]] = [
+        *((event.step or 0, event) for event in _rescues(curve)),
+        *((mark.step, (number, mark)) for number, mark in enumerate(curve.marks, start=1)),
     ]
-    return render.table(["", "", "", ""], rows)
+    listed.sort(key=lambda pair: pair[0])
+    return render.table(["", "", "", ""], (_row(*pair) for pair in listed[-(most or 0) :]))
+
+
+def _rescues(curve: Curve) -> list[Event]:
+    return [event for event in curve.events if event.event in ("skipped", "rewound")]
+
+
+def _row(step: int, what: Event | tuple[int, Mark]) -> list[Text | str]:
+    if isinstance(what, Event):
+        symbol, colour = _LANDMARKS[what.event]
+        return [Text(f"  {symbol}", colour), f"step {step:,}", render.word(what.event), what.message or ""]
+    number, mark = what
+    rates = f"{rate_text(mark.previous_lr)} -> {rate_text(mark.lr)}"
+    return [Text(f"  {number}", "bold magenta"), f"step {step:,}", rates, render.label(mark)]
 
 
 class _Frame(NamedTuple):

@@ -32,6 +32,7 @@ LANDMARKS = {  # each event's symbol and colour
     "stalled": ("s", _RED),
     "recovered": ("o", _GREEN),
     "resumed": ("<", "black"),
+    "skipped": ("P", _BLUE),
     "rewound": ("<", _BLUE),
 }
 _SETTINGS = {

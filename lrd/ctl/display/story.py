@@ -1,5 +1,6 @@
-"""What `lrctl demo` shows: a real run goes wrong, and real commands rescue it."""
+"""What `lrctl demo` shows: real commands mend a run that goes wrong, and then a run rescues itself."""
 
+import math
 import shlex
 import time
 from contextlib import suppress
@@ -29,6 +30,7 @@ gamma = {_GAMMA}
 """
 _ACT = 500  # updates between two commands
 _MEAN_OF = 100
+_TWIN_STEPS, _NAN_AT, _WILD_FROM, _WILD_UNTIL, _WILD_FACTOR = 900, 650, 300, 325, 100
 
 
 class Story:
@@ -44,6 +46,21 @@ class Story:
         self._trainer = box.start("trainer", "lrd_client._demo", str(schedule))
 
     def tell(self) -> None:
+        self._by_hand()
+        self._by_itself()
+        self._say(
+            f"\nThe demo took {time.monotonic() - self._began:.0f} s. "
+            "For your own run, start `lrd` and add this to its script:"
+        )
+        self._say(
+            "\n    from lrd_client import Rescue, attach"
+            "\n    hook = attach(optimizer)  # or attach(optimizer, rescue=Rescue(model))"
+            "\n    hook.record(loss=loss)    # after each update, for the charts and the rescue",
+            "bold",
+        )
+
+    def _by_hand(self) -> None:
+        self._say("Act one: steer by hand\n", "bold")
         self._say(
             "A small network learns the next character of Python's language reference. Its schedule warms up "
             f"to {_PEAK:g}, which is far too high, and does not drop until step {_DROP:,}. "
@@ -67,25 +84,47 @@ class Story:
         self._lrctl("clear")
         last = self._train_to(self._step + _ACT)
 
-        self._draw()
+        self._console.print()
+        self._draw("demo", 18)
+        self._say(f"\nThe loss went from {worst:.2f} to {last:.2f}, with no restart.")
+
+    def _by_itself(self) -> None:
+        self._say("\nAct two: nobody types\n", "bold")
         self._say(
-            f"\nThe loss went from {worst:.2f} to {last:.2f}, with no restart. "
-            f"The demo took {time.monotonic() - self._began:.0f} s.\n"
-            "To steer your own run, start `lrd` and add this to its script:"
+            "Two twins train at a sound rate, and one has rescue=Rescue(model). "
+            f"At step {_WILD_FROM}, a bug makes the rate {_WILD_FACTOR} times too high for "
+            f"{_WILD_UNTIL - _WILD_FROM} steps. At step {_NAN_AT}, a batch is NaN."
         )
-        self._say("\n    from lrd_client import attach\n    attach(optimizer)", "bold")
+        self._ask(_TWIN_STEPS, _NAN_AT, _WILD_FROM, _WILD_UNTIL, _WILD_FACTOR)
+        control = self._box.control
+        self._box.until("a report", lambda: all(run.state == "finished" for run in control.runs()))
+        self._say("\nThe unguarded twin:")
+        self._draw("unguarded", 12)
+        self._say("\nThe rescued twin:")
+        self._draw("rescued", 12)
+        self._say("")
+        for when, step in ("before the NaN", _NAN_AT - 1), ("at the end", _TWIN_STEPS):
+            unguarded, rescued = (self._recent(run, step)[1] for run in ("unguarded", "rescued"))
+            self._say(f"The loss {when}: {_loss_text(unguarded)} unguarded, {_loss_text(rescued)} rescued.")
+
+    def _ask(self, *numbers: int) -> bytes:
+        assert self._trainer.stdin is not None
+        with suppress(BrokenPipeError):  # the wait below says why it stopped
+            self._trainer.stdin.write(" ".join(map(str, numbers)).encode() + b"\n")
+        return self._box.until("the trainer", lambda: self._box.read(self._trainer, "the trainer"))
+
+    def _recent(self, run: str, step: int) -> tuple[float | None, float]:
+        """The rate at `step`, and the mean loss just before it."""
+        recent = [p for p in curve_of(self._box.control, run).points if step - _MEAN_OF < p.step <= step]
+        return recent[-1].lr, fmean([point.loss for point in recent if point.loss is not None] or [math.nan])
 
     def _train_to(self, step: int) -> float:
         """Print how the run stands at `step`, and return its recent loss."""
-        assert self._trainer.stdin is not None
-        with suppress(BrokenPipeError):  # the wait below says why it stopped
-            self._trainer.stdin.write(b"%d\n" % step)
-        self._step = int(self._box.until("the trainer", lambda: self._box.read(self._trainer, "the trainer")))
+        self._step = int(self._ask(step))
         control = self._box.control
         self._box.until("a report", lambda: control.runs() and control.status().step >= self._step)
-        recent = [p for p in curve_of(control).points if self._step - _MEAN_OF < p.step <= self._step]
-        loss = fmean(point.loss for point in recent if point.loss is not None)
-        line = f"step {self._step:5,}   rate {rate_text(recent[-1].lr)}   mean loss {loss:.2f}"
+        rate, loss = self._recent("demo", self._step)
+        line = f"step {self._step:5,}   rate {rate_text(rate)}   mean loss {loss:.2f}"
         self._say(f"  {line}", "dim")
         return loss
 
@@ -98,15 +137,12 @@ class Story:
         self._show(f'echo {shlex.quote(line)} > "$(lrctl path)"', "")
         self._box.until("the file to apply", lambda: self._box.control.status().source == "file")
 
-    def _draw(self) -> None:
-        curve = curve_of(self._box.control)
+    def _draw(self, run: str, height: int) -> None:
+        curve = curve_of(self._box.control, run)
         width = min(self._console.width, 110)
-        self._console.print()
-        for line in panels(curve, width, 18, self._console.encoding):
+        for line in panels(curve, width, height, self._console.encoding):
             self._console.print(line, no_wrap=True)
-        self._console.print(
-            legend(curve, self._console.encoding), changes(curve.marks, len(curve.marks)), sep="\n"
-        )
+        self._console.print(legend(curve, self._console.encoding), changes(curve), sep="\n")
 
     def _show(self, command: str, reply: str) -> None:
         self._console.print(Text(f"$ {command}", "bold cyan"), soft_wrap=True)
@@ -115,3 +151,7 @@ class Story:
 
     def _say(self, words: str, style: str = "") -> None:
         self._console.print(words, style=style, width=min(self._console.width, 100), markup=False)
+
+
+def _loss_text(loss: float) -> str:
+    return "NaN" if math.isnan(loss) else f"{loss:.2f}"

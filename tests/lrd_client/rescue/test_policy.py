@@ -83,6 +83,11 @@ def test_a_cut_stays_if_easing_it_brings_the_trouble_back():
     assert world.damage == 0
 
 
+def test_a_loss_that_a_cut_had_lowered_may_rise_again_when_it_is_eased():
+    world = World(lambda step, factor: 500 <= step < 532, data=lambda step: -0.5 * (world.factor < 1))
+    assert world.run_to(900).factors == [0.5, 0.25, 0.5, 1]
+
+
 def test_a_cut_is_not_eased_to_a_rate_that_only_ever_did_harm():
     world = World(lambda step, factor: 500 <= step < 1000 and factor > 0.2).run_to(500)
     world.rate = 20
@@ -125,6 +130,14 @@ def test_data_that_comes_and_goes_is_judged_twice_and_no_more():
     world = World(data=lambda step: 2 * (step > 500 and step % 200 < 60)).run_to(2200)
     assert len(world.all(Rewind)) <= 4
     assert world.factors == []
+
+
+@pytest.mark.parametrize("period", [40, 100, 400])
+@pytest.mark.parametrize("length", [4, 7, 8, 11])
+def test_a_few_hard_batches_in_each_epoch_never_get_the_rate_cut(period, length):
+    world = World(data=lambda step: 2 * (step >= 500 and step % period < length)).run_to(2500)
+    assert len(world.all(Rewind)) <= 4
+    assert (world.step, world.factor) == (2500, 1)
 
 
 @pytest.mark.parametrize(("length", "rewinds"), [(9, 0), (10, 1), (60, 1)])

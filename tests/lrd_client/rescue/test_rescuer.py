@@ -116,6 +116,22 @@ def test_a_load_drops_the_snapshots_of_the_weights_that_it_replaces():
     assert same(run.train_to(110).weights(), loaded)
 
 
+def test_changed_data_is_said_once_and_is_no_divergence(capsys):
+    run = Patient().train_to(200)
+    usual = run.loss
+    run.loss = lambda: usual() + 10
+    run.train_to(400).hook.state_dict()
+    output = capsys.readouterr().err
+    assert (output.count("the data has changed"), "diverged" in output, run.hook.lr) == (1, False, 0.01)
+
+
+def test_ten_nan_gradients_are_non_finite_though_the_loss_is_not(capsys):
+    run = Patient().train_to(60)
+    run.model[3].bias.register_hook(lambda gradient: gradient * torch.nan if run.passes <= 70 else None)
+    assert run.train_to(120).is_well()
+    assert capsys.readouterr().err.count("non_finite at step 71") == 1
+
+
 def test_without_automatic_nothing_is_skipped():
     assert Patient(nan=[2], rescue={"automatic": False}).train_to(30).weights()[0].isnan().all()
 

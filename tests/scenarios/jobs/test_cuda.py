@@ -8,6 +8,8 @@ import torch
 from lrd import Refused
 from lrd.chain import Chain, Exponential
 from lrd_client import EMA, attach
+from lrd_client._rescue.copies import Copier
+from support.patient import Patient, adamw, batch, same
 from support.trainer import receive
 from support.waiting import until
 
@@ -109,3 +111,45 @@ def test_an_ema_update_never_syncs():
         ema.update()
     with ema.applied():
         assert model.weight.tolist() == weights
+
+
+def fused(weights):
+    return torch.optim.AdamW(weights, 0.01, fused=True)
+
+
+@pytest.mark.parametrize(("build", "most"), [(fused, 0), (adamw, 1)])
+def test_a_rescue_waits_for_this_updates_verdict_only_without_a_fused_optimizer(build, most, monkeypatch):
+    run = Patient(build, device="cuda").train_to(130)  # by now each snapshot has its pinned memory
+    inputs, targets = (part.cuda() for part in batch(0))
+    run.loss = lambda: (run.model(inputs) - targets).square().mean()
+    # torch's own check does not count waiting for an event. One from an earlier update leaves the GPU busy.
+    recorded, waits = [], []
+    record, wait = torch.cuda.Event.record, torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "record", lambda e, *a: recorded.append(e) or record(e, *a))
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda e: waits.append(e in recorded) or wait(e))
+    for _ in range(30):
+        recorded.clear()
+        waits.clear()
+        with no_syncs():
+            run.update()
+        assert sum(waits) <= most
+
+
+@pytest.mark.parametrize("build", [fused, adamw])
+def test_a_rescue_changes_no_healthy_run_and_skips_and_rewinds_on_the_gpu(build):
+    plain = Patient(build, device="cuda", rescue=False, run="plain").train_to(30)
+    run = Patient(build, device="cuda", nan=[30], corrupt=[70]).train_to(30)
+    assert same(run.state(), plain.state())
+    assert same(run.train_to(31).weights(), plain.weights())
+    good = run.train_to(50).weights()
+    assert same(run.train_to(80).weights(), good)
+    assert run.train_to(120).is_well()
+
+
+def test_a_snapshot_is_pinned_and_is_whole_before_the_next_update():
+    weights = torch.zeros(2**26, device="cuda")
+    saved = (copier := Copier()).take(weights, aside=True)
+    copier.join()
+    weights += 1
+    torch.cuda.synchronize()
+    assert (saved.values.is_pinned(), saved.values.any()) == (True, False)

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.state import AcceleratorState
 
-from lrd import Control
+from lrd import Control, Refused
 from lrd.chain import Chain, Exponential
-from lrd_client import attach
+from lrd_client import Rescue, attach
 
 PEAK, SLOW = 2.0**-4, 2.0**-2  # the second group's ratio
 
@@ -168,6 +168,21 @@ def steer(name):
     }
 
 
+def refusals_of_rescue():
+    said = []
+    for attaches_first in False, True:
+        optimizer = sgd(net := Net())
+        try:
+            if attaches_first:
+                attach(optimizer, run="rescue", rescue=Rescue(net))
+            engine, *_ = deepspeed.initialize(model=net, optimizer=optimizer, config=config(2))
+            if not attaches_first:
+                attach(engine, run="rescue", rescue=Rescue(engine))
+        except Refused as refusal:
+            said.append(str(refusal))
+    return said
+
+
 if __name__ == "__main__":
     deepspeed.init_distributed("gloo")
     FOLDER = Path(sys.argv[1])
@@ -177,4 +192,5 @@ if __name__ == "__main__":
         except Exception:
             result = {"error": traceback.format_exc()}
         (FOLDER / f"{case}.{dist.get_rank()}").write_text(json.dumps(result))
+    (FOLDER / f"rescue.{dist.get_rank()}").write_text(json.dumps(refusals_of_rescue()))
     dist.destroy_process_group()

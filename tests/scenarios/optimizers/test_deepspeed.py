@@ -54,3 +54,8 @@ def test_set_scale_a_resume_and_clear_show_in_the_weights(results, case):
     assert result["rates"] == [pytest.approx([expected(s), expected(s) * SLOW], rel=1e-4) for s in steps]
     assert result["resumed_at"][0] == result["resumed_at"][1]
     assert (result["skipped"], result["problems"]) == ([0, 0] if case == "overflow" else None, [])
+
+
+def test_rescue_is_refused_whether_the_engine_is_built_before_or_after(results):
+    for refusals in results("rescue"):
+        assert ["rescue does not work with DeepSpeed" in refusal for refusal in refusals] == [True, True]

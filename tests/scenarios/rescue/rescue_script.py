@@ -42,7 +42,7 @@ class Run:
 
     def corrupt(self):
         if dist.get_rank() == 1:
-            local(next(self.model.parameters())).data.neg_()
+            local(list(self.model.parameters())[2]).data.fill_(-3e4)
 
 
 def main():
@@ -59,7 +59,7 @@ def main():
         seen["rewound"] = run.train_to(80)
         run.train_to(90)
         run.corrupt()
-        run.train_to(110)
+        run.train_to(120)
         seen["rate"] = run.hook.lr
         if rank == 0:
             lrd.Control(kind).rewind(wait=False)
@@ -73,6 +73,9 @@ def main():
 
     with pytest.raises(lrd.Refused, match="process_group"):
         Run("ddp", "alone", process_group=False)
+    run = Run("ddp", "joined")
+    with pytest.raises(lrd.Refused, match="Join"), run.model.join():
+        run.train_to(1)
     dist.destroy_process_group()
 
 

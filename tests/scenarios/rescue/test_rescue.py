@@ -1,6 +1,8 @@
 """A rescue as an operator meets it: through a real daemon, `lrctl`, an export, and two ranks."""
 
+import copy
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,10 +14,15 @@ from lrd_client import EMA
 from support.daemon import lrctl
 from support.patient import Patient, same
 from support.torchrun import torchrun
+from support.trainer import receive
 from support.waiting import until
+from support.webhook import script
 
 
-def test_every_act_is_on_record_and_an_export_replays_them_all(daemon, tmp_path):
+def test_every_act_is_on_record_and_an_export_replays_them_all(stopped_daemon, tmp_path):
+    notices = tmp_path / "notices"
+    daemon = stopped_daemon.start("--on-event", script(tmp_path / "keep", f"cat >> {notices}"))
+
     def patient(**options):
         run = Patient(nan=[30], corrupt=[70, 95], **options)
         run.ema = EMA(run.model, 0.9, optimizer=run.optimizers)
@@ -35,13 +42,19 @@ def test_every_act_is_on_record_and_an_export_replays_them_all(daemon, tmp_path)
     ]
     assert [act for act in acts if act[0] == "rewound"] == [
         ("rewound", 76, 50),
-        ("rewound", 101, 85),
+        ("rewound", 105, 85),
         ("rewound", 201, newest),
     ]
     assert acts[0] == ("skipped", 30, None)
     history = lrctl("history").stdout
     for words in "back to step 50: the loss rose from", "8 updates were withheld", "scale 0.5", "via rescue":
         assert words in history
+    watched = lrctl("watch", COLUMNS="200").stdout
+    for words in "back to step 50: the loss rose from", "a gradient was not finite", "scale 0.5":
+        assert words in watched
+    until(lambda: notices.exists() and notices.read_text().count("\n") >= 4)
+    told = {(notice["event"], notice["via"]) for notice in map(json.loads, notices.read_text().splitlines())}
+    assert {("skipped", None), ("rewound", None), ("applied", "rescue")} <= told
 
     (export := tmp_path / "export.json").write_text(lrctl("export").stdout)
     assert same(patient(replay=export).train_to(220).state(), run.state())
@@ -51,6 +64,56 @@ def test_every_act_is_on_record_and_an_export_replays_them_all(daemon, tmp_path)
         Patient(replay=export, rescue=False)
     with pytest.raises(lrd.Refused, match="at step 50 or earlier"):
         Patient(replay=export, start_step=60)
+
+
+def test_an_export_replays_a_rewind_to_the_step_of_a_resume(daemon, tmp_path):
+    first = Patient(nan=[30]).train_to(60)
+    model, optimizer = copy.deepcopy([first.model.state_dict(), first.optimizers[0].state_dict()])
+    first.corrupt = [62]  # the resume undoes this rewind
+    first.train_to(90).hook.close()
+
+    run = Patient(corrupt=[64])
+    run.model.load_state_dict(model)
+    run.optimizers[0].load_state_dict(optimizer)
+    run.passes = 60
+    run.train_to(100).hook.close()
+    until(lambda: (status := daemon.control.status()).state == "finished" and status.step == 100)
+    assert [e.to_step for e in daemon.control.history(surviving=True) if e.event == "rewound"] == [60]
+    (export := tmp_path / "export.json").write_text(json.dumps(daemon.control.export()))
+    assert same(Patient(nan=[30], corrupt=[64], replay=export).train_to(100).state(), run.state())
+
+
+OLD_LOOKS = """
+from lrd.ctl.main import main
+
+for words in "status", "runs", "history", "watch", "export":
+    main(words.split(), standalone_mode=False)
+"""
+
+
+def test_a_released_lrctl_reads_all_that_a_rescue_causes(released, daemon):
+    run = Patient(nan=[30, *range(120, 131)], corrupt=[70, 95]).train_to(145)
+    daemon.control.rewind(at=1000, wait=False)
+    until(lambda: daemon.control.status().step == 145)
+    assert [override.via for override in daemon.control.status().overrides] == ["rescue"]
+    with released.python("-c", OLD_LOOKS, stdout=subprocess.PIPE, text=True) as look:
+        output = look.stdout.read()
+    assert (look.returncode, run.hook.lr < 0.01) == (0, True)
+    for words in "back to step 50", "non_finite", "scale 0.", '"mends"':
+        assert words in output
+
+
+def test_under_a_released_daemon_a_run_is_rescued_and_steered(released, stopped_daemon, capsys):
+    control = released.start_daemon(stopped_daemon).control
+    run = Patient(nan=[30], corrupt=[70, 95]).train_to(120)
+    assert "too old for rescue" in capsys.readouterr().err
+    until(lambda: control.status().step == 120)
+    assert control.status().lr == run.hook.lr == 0.005
+    assert run.train_to(220).is_well()
+    receive(run.hook, lambda: control.scale(0.1, wait=False))
+    assert run.train_to(221).hook.lr == 0.001
+    with pytest.raises(lrd.Refused, match="Upgrade"):
+        control.rewind()
 
 
 def test_a_rewind_by_hand_is_confirmed_also_in_a_pause(daemon):
@@ -65,7 +128,7 @@ def test_a_rewind_by_hand_is_confirmed_also_in_a_pause(daemon):
     assert (reply.outcome, reply.step, reply.to_step) == ("done", 36, 30)
 
     daemon.control.pause(wait=False)
-    until(lambda: run.hook._session.connection.snapshot.actions)
+    until(lambda: "pause" in [action.name for action in run.hook._session.connection.snapshot.actions])
     with ThreadPoolExecutor() as pool:
         paused = pool.submit(run.hook.run_actions)
         until(lambda: daemon.control.status().health == "paused")
