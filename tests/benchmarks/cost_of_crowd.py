@@ -7,6 +7,7 @@ call costs the server. A model then carries those figures to 4,096 ranks.
 import multiprocessing
 import os
 import resource
+import socket
 import statistics
 import threading
 import time
@@ -27,7 +28,12 @@ POLLS = ("check", "get")
 
 
 def serve(ports):
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    # Left to itself, torch listens on every interface.
+    listener = socket.create_server(("127.0.0.1", 0), backlog=RANKS)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
     ports.put(store.port)
     time.sleep(3600)
 
@@ -70,7 +76,7 @@ def train(ranks, tally, in_step):
     began, place = time.monotonic(), agreement.Agreement(ranks, 0, b"card")
     place.await_start()
     if ranks.rank == 0:
-        assert not place.missing
+        place.await_late_ranks()  # as it does whenever the daemon has stored something for the run
         place.propose(b"the stored overrides")
     heard = place.sync(b"1")
     start, first_seconds, waits = Counter(tally), time.monotonic() - began, []
@@ -82,6 +88,16 @@ def train(ranks, tally, in_step):
         place.sync(b"1")
         waits.append(time.thread_time() - began)
     return start, Counter(tally), heard, first_seconds, statistics.median(waits)
+
+
+def train_or_release_all(ranks, tally, in_step):
+    try:
+        return train(ranks, tally, in_step)
+    except threading.BrokenBarrierError:
+        return None  # the rank that failed says why
+    except BaseException:
+        in_step.abort()
+        raise
 
 
 def main():
@@ -97,9 +113,8 @@ def main():
         ):
             port, in_step = ports.get(), threading.Barrier(RANKS)
             formed, before = [form(rank, port) for rank in range(RANKS)], server_seconds(server.pid)
-            starts, laters, heard, first, waits = zip(
-                *pool.map(lambda f: train(*f, in_step), formed), strict=True
-            )
+            results = list(pool.map(lambda one: train_or_release_all(*one, in_step), formed))
+            starts, laters, heard, first, waits = zip(*results, strict=True)
             spent = server_seconds(server.pid) - before
     finally:
         server.kill()

@@ -5,7 +5,9 @@ and `engine.step()` runs for each micro-batch. Only `engine.optimizer.step()` ru
 scheduler, so that is the call that lrd steers.
 """
 
+import gc
 import sys
+import weakref
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 from lrd_client._torch.heap import instances
 
 _waiting: list[Callable[[Any], None]] = []
+_engines = weakref.WeakSet[Any]()
 
 
 def is_part(thing: object) -> bool:
@@ -24,8 +27,12 @@ def is_part(thing: object) -> bool:
 
 def engines(optimizers: list[object]) -> list[Any]:
     """Those in this process, or at least all that may hold one of `optimizers`."""
-    kind = _engine_class()
-    return [] if kind is None else instances(kind, made_after=optimizers)
+    if (kind := _engine_class()) is None:
+        return []
+    # A search of the heap is slow. One is enough, unless `gc.freeze()` hid some objects from it.
+    if _start_watching(kind) or gc.get_freeze_count():
+        _engines.update(instances(kind, made_after=optimizers))
+    return list(_engines)
 
 
 def is_engine(thing: object) -> bool:
@@ -33,23 +40,30 @@ def is_engine(thing: object) -> bool:
 
 
 def await_engine(built: Callable[[Any], None]) -> Callable[[], None]:
-    """Call `built` with each engine that is made from now on. Returns the way to stop.
+    """After `engines`: call `built` with each engine that is made from now on. Returns the way to stop.
 
     A script may attach to its optimizer first, and hand it to `deepspeed.initialize` or `prepare` later.
     """
-    if (kind := _engine_class()) is not None and not hasattr(kind.__init__, "lrd_watches"):
-        build = kind.__init__
-
-        @wraps(build)
-        def build_and_tell(engine: Any, *args: Any, **kwargs: Any) -> None:
-            build(engine, *args, **kwargs)
-            for listener in list(_waiting):
-                listener(engine)
-
-        vars(build_and_tell)["lrd_watches"] = True
-        kind.__init__ = build_and_tell
     _waiting.append(built)
     return lambda: _waiting.remove(built)
+
+
+def _start_watching(kind: Any) -> bool:
+    """Take note of each new engine. False if lrd does already."""
+    build = kind.__init__
+    if hasattr(build, "lrd_watches"):
+        return False
+
+    @wraps(build)
+    def build_and_tell(engine: Any, *args: Any, **kwargs: Any) -> None:
+        build(engine, *args, **kwargs)
+        _engines.add(engine)
+        for listener in list(_waiting):
+            listener(engine)
+
+    vars(build_and_tell)["lrd_watches"] = True
+    kind.__init__ = build_and_tell
+    return True
 
 
 def _engine_class() -> Any:
