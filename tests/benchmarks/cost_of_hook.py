@@ -51,7 +51,7 @@ def recording_cost(hooked, hook, warmup):
 def main():
     with private_daemon() as daemon:
         with attach(optimizer := Idle()):
-            show("no chain, no override", *added_cost(optimizer, 10), limit=1.1)
+            show("no chain, no override", *added_cost(optimizer, 10), limit=0.67)
         for what, warmup in ("no chain", None), ("during a warm-up", FAR):
             with attach(optimizer := Idle(), warmup and chain(warmup)) as hook:
                 show(
@@ -59,7 +59,7 @@ def main():
                     *recording_cost(optimizer, hook, warmup or 10),
                     limit=2,
                 )
-        for groups, limit in (1, 1.5), (100, 0.5):
+        for groups, limit in (1, 0.9), (100, 0.5):
             for phase, warmup in ("during", FAR), ("after", 10):
                 with attach(optimizer := Idle(groups), chain(warmup)):
                     what = f"warm-up and multistep, {groups} group{'s' * (groups > 1)}, {phase} the warm-up"

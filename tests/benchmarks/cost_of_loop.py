@@ -1,4 +1,4 @@
-"""A tiny MLP's whole loop, with a daemon, an override and `record_loss`, in wall time."""
+"""A tiny MLP's whole loop, with a daemon, an override and `record`, in wall time."""
 
 import statistics
 
@@ -28,7 +28,7 @@ def loop(daemon, name, *, scheduled, hooked):
         if scheduler is not None:
             scheduler.step()
         if hook is not None:
-            hook.record_loss(loss)
+            hook.record(loss=loss)
 
     return timed(update, 100)
 
@@ -45,7 +45,7 @@ def main():
         assert [len(daemon.control.status(run).overrides) for run in ("chained", "kept")] == [1, 1]
     for what, side, limit in [
         ("a chain in place of the scheduler", "chained", 1.03),
-        ("the scheduler kept, and the hook on top", "kept", None),
+        ("the scheduler kept, and the hook on top", "kept", 1.03),
         ("no lrd on either side, which shows the noise", "twin", None),
     ]:
         ratio = statistics.median(

@@ -1,7 +1,7 @@
 """EMA.update() against torch's AveragedModel on the same model: python tests/benchmarks/ema.py
 
 Rounds are interleaved and timed in CPU time on one thread, so that other load hits both sides alike.
-Exits 1 if a float32 case takes more than 1.1 times as long as torch.
+Exits 1 if a case takes more than 1.1 times as long as torch, or 1.3 times in bfloat16.
 """
 
 import statistics
@@ -19,7 +19,7 @@ from lrd_client import EMA
 DECAY = 0.999
 ROUNDS = 31
 CALLS = 5
-LIMIT = 1.1
+LIMITS = {torch.float32: 1.1, torch.bfloat16: 1.3}  # torch's bfloat16 average is less work, and loses updates
 
 
 def transformer() -> nn.Module:
@@ -69,8 +69,7 @@ def main() -> int:
         ours, theirs = compare(model)
         weights = sum(weight.numel() for weight in model.parameters())
         print(f"{name:30}{weights:12,}{ours:8.2f} ms{theirs:8.2f} ms{ours / theirs:7.2f}")
-        # In half precision torch keeps a half-precision average, which is less work and loses updates.
-        too_slow |= next(model.parameters()).dtype == torch.float32 and ours > LIMIT * theirs
+        too_slow |= ours > LIMITS[next(model.parameters()).dtype] * theirs
     return int(too_slow)
 
 

@@ -6,7 +6,7 @@ from lrd_client._torch import lerp
 
 @pytest.mark.parametrize("room", [1, 7, 64, 10_000])
 def test_pieces_give_what_whole_widened_weights_would(monkeypatch, room):
-    monkeypatch.setattr(lerp, "_PIECE_FOR_EACH_CPU_THREAD", room)
+    monkeypatch.setattr(lerp, "_PIECE_ON_THE_CPU", room)
     torch.manual_seed(0)
     weights = [torch.randn(shape).bfloat16() for shape in [(), (0,), (3,), (8, 8), (5, 13), (2,)]]
     weights.append(torch.randn(4, 6).bfloat16().T)
