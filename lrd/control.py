@@ -232,7 +232,7 @@ class Control:
         return self._ask(protocol.Forget(run=run), protocol.Forgotten)
 
     def _for_run(self, run: str) -> "Control":
-        """A light connection with another default run, which another thread may use. Close it first."""
+        """A light connection with another default run, for another thread. Close it before this one."""
         other = copy(self)
         other._run, other._requester = run, self._requester.for_another_thread()
         return other
@@ -255,7 +255,7 @@ def curve_of(control: Control, run: str | None = None) -> protocol.Curve:
 
 
 def put_keywords(command: protocol.Command, options: Mapping[str, Any]) -> None:
-    """The hook takes the same keywords for the script's own changes."""
+    """Check keywords such as `over=`, and write them into `command`. The hook's own verbs use it too."""
     plain_kind = _When if isinstance(command, protocol.Act) else _Options
     known = (Timing if isinstance(command, protocol.Timed) else plain_kind).__optional_keys__
     if isinstance(command, protocol.Withdrawal):

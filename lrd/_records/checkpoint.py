@@ -17,9 +17,7 @@ from lrd.protocol import Agenda, Call, Change, Finding, Override, run_name
 
 KEY = "lrd"
 SPARE_KEY = "lrd_state"  # for an optimizer that has a setting of its own under KEY
-VERSION = 1
-WITH_RAMP_BACK = 2  # only a state that holds one gets this version: release 0.1.0 would skip the ramp
-WITH_KNOBS = 3  # likewise: release 0.1.0 would list the override, and leave its knobs alone
+VERSION = 2  # the newest. See `_version_for`
 # The live group keeps this constant: a value that changed at each save would recompile a compiled step.
 # The key must be there, since torch.distributed.checkpoint loads only the keys that it finds.
 ATTACHED = "attached"
@@ -85,7 +83,7 @@ def decode(text: object) -> SavedState:
     try:
         if not isinstance(text, str):
             raise ValueError(f"it is a {type(text).__name__}")
-        _check_version(msgspec.json.decode(text, type=_Header).version, WITH_KNOBS)
+        _check_version(msgspec.json.decode(text, type=_Header).version, VERSION)
         state = msgspec.json.decode(text, type=SavedState)
         _check_version(state.version, _version_for(state))
         numbers = (
@@ -111,9 +109,8 @@ def decode(text: object) -> SavedState:
 
 
 def _version_for(state: SavedState) -> int:
-    if any(override.has_knobs for override in state.overrides):
-        return WITH_KNOBS
-    return WITH_RAMP_BACK if any(override.leaving for override in state.overrides) else VERSION
+    """1, which every release reads, unless release 0.1.0 would miss a ramp back or a knob in it."""
+    return 2 if any(override.leaving or override.has_knobs for override in state.overrides) else 1
 
 
 def _check_version(version: int, known: int) -> None:

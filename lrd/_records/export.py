@@ -14,10 +14,7 @@ from lrd._text import decode, plain
 from lrd.protocol import Change, Mend, Override
 
 FORMAT = "lrd-export"
-VERSION = 1
-WITH_RAMP_BACK = 2  # only a file that holds one gets this version: release 0.1.0 would skip the ramp
-WITH_RESCUE = 3  # likewise: an older release would make the updates that were skipped or rewound
-WITH_KNOBS = 4  # likewise: release 0.1.0 would replay it without the knobs
+VERSION = 2  # the newest. See `_version_for`
 _MAX_BYTES = 2**28
 _REMEDY = "Give the file that `lrctl export` printed."
 
@@ -59,7 +56,7 @@ def read_export(path: Path) -> Export:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise Refused("it is not an export", _REMEDY)
-        _check_version(header.version, WITH_KNOBS)
+        _check_version(header.version, VERSION)
         record = msgspec.json.decode(text, type=Export, strict=False)
         _check_version(header.version, _version_for(record.changes))
         _check(record.changes)
@@ -71,12 +68,10 @@ def read_export(path: Path) -> Export:
 
 
 def _version_for(changes: Sequence[Step]) -> int:
-    if any(override.has_knobs for change in changes for override in change.put):
-        return WITH_KNOBS
-    if any(change.mends for change in changes):
-        return WITH_RESCUE
-    ramps = any(override.leaving for change in changes for override in change.put)
-    return WITH_RAMP_BACK if ramps else VERSION
+    """1, which every release reads, unless release 0.1.0 would miss a ramp back, a knob or a rescue in it."""
+    overrides = (override for change in changes for override in change.put)
+    rescued = any(change.mends for change in changes)
+    return 2 if rescued or any(override.leaving or override.has_knobs for override in overrides) else 1
 
 
 def _check_version(version: int, known: int) -> None:

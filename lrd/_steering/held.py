@@ -63,7 +63,7 @@ class HeldOverrides:
         """
         self.revision, self._adopted = revision, True
         before, offered_ids = dict(self.held), {override.id for override in offered}
-        gone = [o for key, o in before.items() if (key in ended if o.maker else key not in offered_ids)]
+        gone = [o for o in before.values() if (o.id in ended if o.maker else o.id not in offered_ids)]
         new = [o for o in offered if not (o.maker or o.id in before or o.id in self._ended)]
         waits = waiting.is_read_already([*gone, *new], step, self.knobs or ())
         self._let_go(gone, "withdrawn", step, waits=waits)

@@ -9,7 +9,7 @@ from lrd._errors import Refused, suggest
 from lrd._net.process import is_alive
 from lrd._records.points import thin
 from lrd._text import quoted
-from lrd.daemon.core.reports import summarise
+from lrd.daemon.core.reports import confirm, summarise
 from lrd.daemon.core.run import News, Run
 from lrd.daemon.outlets.outlet import Outlet, deliver
 from lrd.daemon.store.journal import Journal
@@ -117,6 +117,11 @@ class Registry:
         if (found := self.journal.reply(request)) and (stored := self.by_lineage(found[0])):
             return stored, found[1]
         return None
+
+    def confirm(self, run: Run, change: protocol.Change, now: float) -> None:
+        """Book a trainer's change. It may name overrides that have ended, which only the journal knows."""
+        past = self.journal.ended(run, [*(drop.id for drop in change.drop), *change.started])
+        confirm(run, change, past, now)
 
     def forget(self, name: str, now: float) -> int:
         record = self.select(name, now).record

@@ -15,7 +15,7 @@ from lrd.daemon.core.run import Gone, Run
 from lrd.daemon.net.transport import Peer
 from lrd.daemon.registry import Registry
 from lrd.daemon.signals.files import SignalFiles
-from lrd.daemon.welcome import Welcome, confirm
+from lrd.daemon.welcome import Welcome
 from lrd.protocol import Hello, Report
 
 _LOST_SECONDS = 15.0
@@ -123,7 +123,7 @@ class Trainers:
         run.unsaved.points += report.points
         for change in report.changes:
             if change.parent == run.record.head:
-                confirm(self._registry, run, change, now)
+                self._registry.confirm(run, change, now)
         health.hear(run, report.findings, now)
         if report.agenda is not None:
             # The trainer waits for this commit before it calls a function, so that no crash can repeat it.

@@ -4,14 +4,16 @@ from msgspec.structs import replace
 
 from lrd._steering.held import change_id
 from lrd.daemon.core import arrival, identity, reports, surprises
-from lrd.daemon.core.run import Run
 from lrd.daemon.registry import Registry
 from lrd.daemon.signals.files import SignalFiles
-from lrd.protocol import Change, Hello
+from lrd.protocol import Hello
 
 
 class Welcome:
-    """One hello, from finding its run to the merge. It gathers `warnings` for the trainer to print."""
+    """One hello, from finding its run to the merge. It gathers `warnings` for the trainer to print.
+
+    Only the main thread uses it.
+    """
 
     def __init__(self, hello: Hello, registry: Registry, taken: identity.Taken) -> None:
         """It changes nothing yet, so a refusal leaves no trace."""
@@ -69,10 +71,10 @@ class Welcome:
                 # It happened before the fork. The fork's export needs it, but its history does not.
                 run.unsaved.changes[change.id] = change
             elif change.id == change_id(run.record.session, change.parent, change.step):
-                confirm(self._registry, run, change, now)
+                self._registry.confirm(run, change, now)
             else:
                 # It was made under another daemon, whose revisions confirm no command that is stored here.
-                confirm(self._registry, run, replace(change, revision=0), now)
+                self._registry.confirm(run, replace(change, revision=0), now)
         named = [*(override.id for override in hello.held), *hello.lines.values()]
         arrival.register(run, hello, journal.ended(run, named, expired=self.starting), now, behind=behind)
         if not unbroken:
@@ -110,8 +112,3 @@ class Welcome:
         for warning in filter(None, found):
             self.warnings.append(warning)
             run.complain(warning)
-
-
-def confirm(registry: Registry, run: Run, change: Change, now: float) -> None:
-    past = registry.journal.ended(run, [*(drop.id for drop in change.drop), *change.started])
-    reports.confirm(run, change, past, now)

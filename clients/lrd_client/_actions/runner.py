@@ -19,7 +19,7 @@ from lrd_client._actions import announce
 from lrd_client._actions.performance import Function, Outcome, perform
 from lrd_client._actions.signals import Listener
 from lrd_client._daemon.connection import DaemonConnection
-from lrd_client._daemon.notice import Notice
+from lrd_client._daemon.docket import Docket
 from lrd_client._log import log
 from lrd_client._ranks.meeting import Circle
 
@@ -74,7 +74,7 @@ class Actions:
         self.due: float = 0  # `run` has nothing to do before this step
         self.should_stop = False
         self.busy = False  # inside `run`
-        self.notice = Notice(Abilities(tuple(functions)))
+        self.docket = Docket(Abilities(tuple(functions)))
         self._functions, self._read_step, self._alert_update = functions, read_step, alert_update
         self._host: Host | None = None
         self._asked: tuple[Action, ...] = ()
@@ -104,7 +104,7 @@ class Actions:
 
     def show(self, **abilities: Any) -> None:
         """Let the daemon know what the script has proved able to do."""
-        self.notice.abilities = replace(self.notice.abilities, **abilities)
+        self.docket.abilities = replace(self.docket.abilities, **abilities)
         self._wake()
 
     def offer_rewinds(self, rewind: Callable[[int], int]) -> None:
@@ -114,7 +114,7 @@ class Actions:
 
     def run_rewinds(self) -> bool:
         """As an update ends, when no gradient is half accumulated. True if one was due."""
-        if self._host is None or not self.notice.agenda.ahead or self.busy:
+        if self._host is None or not self.docket.agenda.ahead or self.busy:
             return False
         return self._run_due(self._host, others=False)
 
@@ -132,13 +132,13 @@ class Actions:
 
     def merged(self, saved: Agenda | None, same_run: bool) -> Agenda:
         """The agenda to go on with after a load."""
-        return agenda.after_load(self.notice.agenda if same_run else Agenda(), saved)
+        return agenda.after_load(self.docket.agenda if same_run else Agenda(), saved)
 
     def start(self, host: Host, saved: Agenda | None, same_run: bool) -> None:
         merged = self.merged(saved, same_run)
         self._host, self._heard, self._announced, self.due = host, None, None, 0
         self._signed_in = self._signal_passed = self.should_stop = False
-        self.notice.amend(lambda _: merged)
+        self.docket.amend(lambda _: merged)
 
     def notice_signal(self) -> None:
         """Turn a signal, to this rank or another, into rank 0's request for a stop."""
@@ -156,7 +156,7 @@ class Actions:
         if caught:
             self._signal_passed = True
             self.ask(Action("", "stop", f"stop on {caught}", save="save" in self._functions, regardless=True))
-            if not self.notice.abilities.runs_actions and self._read_step() > 1:
+            if not self.docket.abilities.runs_actions and self._read_step() > 1:
                 host.warn(f"{caught} came, and the run stops once the script calls hook.run_actions()")
 
     def hear(self, snapshot: Snapshot | None, asked: tuple[Action, ...], step: int) -> None:
@@ -167,14 +167,14 @@ class Actions:
 
     def follow(self, held: Mapping[str, Override], step: int) -> None:
         """After each new plan: move or cancel each `--then` with its override, and name what is coming."""
-        if self.notice.agenda.ahead:
+        if self.docket.agenda.ahead:
             self._amend(partial(agenda.follow_overrides, held=held, step=step))
         if (host := self._host) is None or not host.leads:
             return
         if self._announced is None:
-            for warning in announce.finished_cooldowns(host.shown_name, self.notice.agenda, held):
+            for warning in announce.finished_cooldowns(host.shown_name, self.docket.agenda, held):
                 log.warning("%s", warning)
-        coming = tuple(action for action in self.notice.agenda.ahead if action.at is not None)
+        coming = tuple(action for action in self.docket.agenda.ahead if action.at is not None)
         for action in coming:
             if action not in (self._announced or ()):
                 announce.due(host.shown_name, action)
@@ -186,7 +186,7 @@ class Actions:
         if self.busy:  # a function has called `run_actions()`
             return
         self.due = math.inf  # before looking, so that news arriving meanwhile is not missed
-        if not self.notice.abilities.runs_actions:
+        if not self.docket.abilities.runs_actions:
             self.show(runs_actions=True)
         if (host := self._host) is None:
             return
@@ -197,26 +197,26 @@ class Actions:
             if host.circle is None:
                 self._take_round(self._look(host))
             self._run_due(host)
-            while self.notice.pause_ends is not None and self._host is not None:
+            while self.docket.pause_ends is not None and self._host is not None:
                 self._take_round(self._await_round(host))
                 self._run_due(host)
         finally:
             self.busy = False
             self._set_pause(host, None)
-            self.due = min(self.due, agenda.due_step(self.notice.agenda))
+            self.due = min(self.due, agenda.due_step(self.docket.agenda))
 
     def _run_due(self, host: Host, *, others: bool = True) -> bool:
         ran = False
         while self._host:
             # A rewind waits for the end of an update, unless none is coming or the script has no rescue.
-            rewinds = not others or self.notice.pause_ends is not None or self._rewind is None
+            rewinds = not others or self.docket.pause_ends is not None or self._rewind is None
             step = self._read_step()
-            if (action := agenda.first_due(self.notice.agenda, step, rewinds=rewinds, others=others)) is None:
+            if (action := agenda.first_due(self.docket.agenda, step, rewinds=rewinds, others=others)) is None:
                 break
             ran = True
             try:
                 # It has got here, and a stop that the script has no eye for still saves.
-                agenda.check_able(replace(self.notice.abilities, reads_should_stop=True), action)
+                agenda.check_able(replace(self.docket.abilities, reads_should_stop=True), action)
             except Refused as refusal:
                 self._report(host, agenda.refusal(action, step, refusal))
             else:
@@ -230,7 +230,7 @@ class Actions:
             report = replace(running, trouble=trouble)
             if not failed:
                 self._amend(partial(agenda.record, report=report))
-            elif agenda.state_of(self.notice.agenda, action.id) == "running":
+            elif agenda.state_of(self.docket.agenda, action.id) == "running":
                 self._report(host, replace(report, state="failed", seconds=time.monotonic() - began))
                 self._await_journal(host)
 
@@ -250,7 +250,7 @@ class Actions:
             tell(f"it was interrupted by {type(error).__name__}", True)
             raise
         outcome = self._take_effect(host, action, outcome)
-        if agenda.state_of(self.notice.agenda, action.id) == "running":
+        if agenda.state_of(self.docket.agenda, action.id) == "running":
             ending = {
                 "seconds": time.monotonic() - began,
                 "to_step": next(iter(went_to), None),
@@ -276,7 +276,7 @@ class Actions:
         if not failed:
             return outcome
         sequel = "The run stops all the same." if self.should_stop else "Training goes on."
-        if self.notice.pause_ends is not None:
+        if self.docket.pause_ends is not None:
             sequel = "The run stays paused."
         elif action.name == "stop" and action.after and not self.should_stop:  # perhaps at a rate of 0
             sequel = "Training goes on, at the rate that the change has left. Once it can save: lrctl stop."
@@ -285,9 +285,9 @@ class Actions:
     def _set_pause(self, host: Host, ends: float | None) -> None:
         if self.should_stop:
             ends = None
-        if (ends is None) != (self.notice.pause_ends is None):
+        if (ends is None) != (self.docket.pause_ends is None):
             host.hold_clock(ends is not None)
-        self.notice.pause_ends = ends
+        self.docket.pause_ends = ends
 
     def _await_round(self, host: Host) -> _Round:
         """Paused: wait until rank 0 has news for all."""
@@ -312,7 +312,7 @@ class Actions:
 
     def _look(self, host: Host, alone: float = 0.0) -> _Round:
         """What this process knows that the agenda does not. `alone`: seconds without the daemon."""
-        if time.monotonic() >= (self.notice.pause_ends or math.inf):
+        if time.monotonic() >= (self.docket.pause_ends or math.inf):
             self.ask(Action("", "unpause", "unpause", reason="its time is up"))
         elif alone >= DAEMON_GONE_SECONDS:
             log.warning(
@@ -322,7 +322,7 @@ class Actions:
         snapshot = host.connection.snapshot if host.connection else None
         if snapshot is None or snapshot is self._heard or snapshot.actions is None:
             return _Round(None, 0, self._asked)
-        self._heard, held = snapshot, self.notice.agenda
+        self._heard, held = snapshot, self.docket.agenda
         # A `--then` must come with its override, or it would seem to have lost it.
         offered = [a for a in snapshot.actions if a.after is None or agenda.state_of(held, a.id)]
         return _Round(offered, snapshot.revision, self._asked)
@@ -342,8 +342,8 @@ class Actions:
         self._amend(taken)
 
     def _amend(self, change: Callable[[Agenda], Agenda]) -> None:
-        if self.notice.amend(change):
-            self.due = min(self.due, agenda.due_step(self.notice.agenda))
+        if self.docket.amend(change):
+            self.due = min(self.due, agenda.due_step(self.docket.agenda))
             self._wake()
 
     def _report(self, host: Host, report: ActionReport) -> None:
@@ -353,7 +353,7 @@ class Actions:
 
     def _await_journal(self, host: Host) -> None:
         if host.connection is not None:
-            host.connection.await_agenda(self.notice.agenda.serial, _JOURNAL_SECONDS)
+            host.connection.await_agenda(self.docket.agenda.serial, _JOURNAL_SECONDS)
 
     def _sign_in(self, host: Host) -> None:
         if not self._signed_in and (circle := host.circle) is not None:

@@ -1,7 +1,7 @@
 """All that the training thread shows the background thread.
 
-Nothing here is changed in place: the training thread puts a new value on the board, and the background
-thread reads whichever is there. So neither needs a lock.
+The training thread puts a new `standing` or `last` on the board, and the background thread reads whichever is
+there, so neither needs a lock. The other fields are objects that last, and each says how it is shared.
 """
 
 import time
@@ -15,7 +15,7 @@ from lrd._records.checkpoint import Hearsay
 from lrd._steering.aims import Layout
 from lrd._steering.plan import Plan
 from lrd.protocol import Change, KnobFacts, Override
-from lrd_client._daemon.notice import Notice
+from lrd_client._daemon.docket import Docket
 from lrd_client._daemon.pace import Pace
 from lrd_client._daemon.samples import Samples, Update
 from lrd_client._daemon.vitals import Vitals
@@ -85,13 +85,13 @@ class Board:
     `last` is apart from `standing` because every update replaces it, and a plain tuple is the cheapest value.
     """
 
-    __slots__ = ("last", "notice", "pace", "samples", "standing", "vitals")
+    __slots__ = ("docket", "last", "pace", "samples", "standing", "vitals")
 
-    def __init__(self, standing: Standing, last: Update, notice: Notice) -> None:
-        self.notice = notice
+    def __init__(self, standing: Standing, last: Update, docket: Docket) -> None:
+        self.docket = docket
         self.standing, self.last, self.samples = standing, last, Samples()
         self.vitals = Vitals()
-        self.pace = Pace()  # the one thing here that the background thread writes
+        self.pace = Pace()  # the background thread writes it
 
     def publish(self, **changes: Any) -> None:
         """Put a new `standing` on the board, with some fields changed."""

@@ -35,7 +35,7 @@ class Reporter:
         self._first_guess = 0.0  # of the seconds an update takes, until the pace is known
         self._seen = board.last[0] + 1
         self._agenda_told = 0  # the serial of the last agenda that this connection has carried in a report
-        self._action_seen = board.notice.agenda.reports[-1:]
+        self._action_seen = board.docket.agenda.reports[-1:]
         self._pulse = Pulse(board.vitals, board.last[0] + 1)
 
     @property
@@ -48,7 +48,7 @@ class Reporter:
         origin, committed = standing.origin, standing.committed
         self._told = committed.head
         self._pulse.reconnect()
-        notice, self._agenda_told = self._board.notice, 0
+        docket, self._agenda_told = self._board.docket, 0
         return Hello(
             name=origin.name,
             lineage=welcome.lineage if welcome else standing.lineage or "",
@@ -67,8 +67,8 @@ class Reporter:
             changes=committed.unsent,
             facts=self._facts(),
             capabilities=CAPABILITIES,
-            agenda=notice.agenda,
-            age=time.monotonic() - notice.attached,
+            agenda=docket.agenda,
+            age=time.monotonic() - docket.attached,
             ended=committed.hearsay.ended,
             retired=committed.hearsay.retired,
             family=welcome.family if welcome else committed.hearsay.family,
@@ -77,7 +77,7 @@ class Reporter:
         )
 
     def report(self, answers: int, leaving: Farewell = None) -> Report:
-        agenda = self._board.notice.agenda  # before the facts, so that a pause which is done shows in them
+        agenda = self._board.docket.agenda  # before the facts, so that a pause which is done shows in them
         is_news, self._agenda_told = agenda.serial != self._agenda_told, agenda.serial
         changes = self._board.standing.committed.after(self._told)
         self._told = changes[-1].id if changes else self._told
@@ -99,7 +99,7 @@ class Reporter:
         self._pulse.sent()
 
     def gather(self) -> None:
-        """While there is no daemon, keep the curve small, and still notice a stall."""
+        """While there is no daemon, keep the curve small, and still docket a stall."""
         self._feel(self._board.last[0] + 1)
         self._board.samples.collect(self._board.last)
 
@@ -114,7 +114,7 @@ class Reporter:
         links = plan.explain(max(step, plan.first_step), list(finite(beneath)))
         ratios = baseline.ratios if baseline.chained else [ratio * portion for ratio in baseline.ratios]
         self._feel(step + 1)
-        notice = self._board.notice
+        docket = self._board.docket
         return Facts(
             step=step + 1,
             lrs=with_fastest_elsewhere(rates, portion),
@@ -127,9 +127,9 @@ class Reporter:
             outline=plan.outline(),
             ceiling=baseline.ceiling,
             obstacle=standing.obstacle,
-            health=self._pulse.health if notice.pause_ends is None else "paused",
-            pause_left=notice.pause_left(),
-            abilities=notice.abilities_shown(updated=step >= standing.origin.step),
+            health=self._pulse.health if docket.pause_ends is None else "paused",
+            pause_left=docket.pause_left(),
+            abilities=docket.abilities_shown(updated=step >= standing.origin.step),
             metrics=self._board.vitals.metrics(),
             seconds_since_update=self._pulse.seconds_since_update,
             stall_after=self._pulse.patience,
@@ -152,7 +152,7 @@ class Reporter:
 
     def _feel(self, step: int) -> None:
         standing, clock = self._board.standing, time.monotonic()
-        if (latest := self._board.notice.agenda.reports[-1:]) != self._action_seen:
+        if (latest := self._board.docket.agenda.reports[-1:]) != self._action_seen:
             self._action_seen = latest
             self._board.pace.excuse()
         if step > self._seen and standing.stopwatch.began is not None:
@@ -161,4 +161,4 @@ class Reporter:
                 (clock - standing.stopwatch.began) / (step - standing.origin.step),
             )
             self._board.pace.look(step, clock)
-        self._pulse.feel(step, paused=self._board.notice.pause_ends is not None)
+        self._pulse.feel(step, paused=self._board.docket.pause_ends is not None)

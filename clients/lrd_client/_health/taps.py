@@ -21,7 +21,10 @@ def calling(kind: type) -> Any:
 
 
 class TransformersTap:
-    """Notes what a Trainer's own methods return. Its logs come too seldom, and have NaN filtered out."""
+    """Notes what a Trainer's own methods return. Its logs come too seldom, and have NaN filtered out.
+
+    Only the training thread uses it.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._loss: Any = None

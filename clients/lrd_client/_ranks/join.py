@@ -20,7 +20,10 @@ class Joiner(Protocol):
 
 
 class CatchUp:
-    """A `JoinHook`. A rank that ran out of input counts the updates that it missed, without making them."""
+    """A `JoinHook`. A rank that ran out of input counts the updates that it missed, without making them.
+
+    Only the training thread uses it.
+    """
 
     def __init__(self, hook: Joiner) -> None:
         self._hook = hook

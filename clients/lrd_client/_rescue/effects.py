@@ -121,7 +121,7 @@ class Effects:
 
     def _give_up(self, step: int, why: str) -> None:
         actions = self._actions
-        abilities = actions.notice.abilities
+        abilities = actions.docket.abilities
         text = (
             f"rescue has given up on {self._host.shown_name} at step {step:,}: {why}. The model and the "
             "optimizer are back at the last good snapshot. `lrctl history` lists what was tried."

@@ -97,7 +97,7 @@ class Session:
             stopwatch=Stopwatch(state.elapsed),
             knobs=knobs.describe,
         )
-        self.board = Board(standing, (state.step - 1, list(state.scheduled), list(state.lrs)), actions.notice)
+        self.board = Board(standing, (state.step - 1, list(state.scheduled), list(state.lrs)), actions.docket)
         self.board.vitals.name, self.board.vitals.stall_after = state.name, options.stall_after
         self.board.vitals.load(state.health, state.step)
         self.board.pace.seconds = earlier.board.pace.seconds if earlier else 0.0  # a load changes no hardware
@@ -446,7 +446,7 @@ class Session:
 
     def _agenda(self) -> Agenda:
         return (
-            self.board.notice.agenda
+            self.board.docket.agenda
             if self.started
             else self._actions.merged(self._first.agenda, self._goes_on)
         )

@@ -47,7 +47,7 @@ def ask(stepper: Stepper, session: Session, command: OwnCommand, maker: Maker) -
     if not session.takes_calls:  # the script must go on as it does where the call counts
         return Reply("pending", name, fresh_id(maker), message="rank 0 or the replayed record decides")
     if isinstance(command, protocol.Timed) and (then := draft_of(command).then) is not None:
-        agenda.check_able(protocol.Abilities(session.board.notice.abilities.functions, None, None), then)
+        agenda.check_able(protocol.Abilities(session.board.docket.abilities.functions, None, None), then)
     stepper.planner.count_groups()
     reply = session.calls.add(command, maker, _facts(stepper, session), session.overrides)
     if reply.outcome == "refused":

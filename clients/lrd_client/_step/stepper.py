@@ -172,7 +172,8 @@ class Stepper:
         self._called = True
         if self.paused or self._under_way == _MANUAL:
             return False
-        if self._under_way and step_depth(self._members[self._index].stepped()) > (index == self._index):
+        own_frames = 1 if index == self._index else 0  # any more are those of the call under way
+        if self._under_way and step_depth(self._members[self._index].stepped()) > own_frames:
             self._nested = True  # a subclass's step() has called super().step(), which runs the hooks again
             return False
         self.abandon()  # the last call raised, if one is still under way

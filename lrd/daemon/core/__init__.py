@@ -1,8 +1,13 @@
 """Every decision about a run. It does no I/O and reads no clock: callers pass `now`.
 
-`run` is the state. `commands`, `file_lines` and `reports` change it, with `draft` and `signal_text` to read
-what was asked, `admission` to check it and `tickets` to answer it. `predict` and `views` only look.
-`actions` does the same for a run's actions.
+the state       `run`
+a command       `commands`, with `admission` and `slips` to check it, `ramps` for a gentle way back, and
+                `tickets` to answer it
+a signal file   `signal_text` reads it, and `file_lines` applies it
+a hello         `identity` says which run it is, `merge` what holds, `arrival` books that, `surprises` warns
+a report        `reports`, `health`
+only looking    `views`, `predict`, `forecast`
+`actions` and `knobs` add what is particular to those.
 
 The rest of the daemon calls it on the main thread, and then stores and sends what it decided.
 """

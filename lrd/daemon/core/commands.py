@@ -31,7 +31,10 @@ class Stored:
 
 
 def carry_out(run: Run, command: protocol.AnyCommand, request: str, now: float) -> Stored | Reply:
-    """Change the run and say how, or return a dry run's answer. If it raises `Refused`, nothing changed."""
+    """Change the run and say how, or return a dry run's answer. If it raises `Refused`, nothing changed.
+
+    `request` is the key that each copy of this command shares, however often it is sent.
+    """
     check_reason(command.reason)
     protocol.require(command.needs(), run.record.capabilities, trainer_of=run.name)
     match command:
@@ -60,16 +63,24 @@ def needs_latest_update(run: Run, command: protocol.AnyCommand) -> bool:
     of `--at`, fallen below a cooldown's `--to`, or come too near its end for the cooldown. Or it may have
     used an identical command, so that this one is a second change and no repeat.
     """
-    if command.dry_run or isinstance(command, protocol.Undo):
+    if command.dry_run:
         return True
-    if isinstance(command, protocol.Clear):
-        return command.over is not None or clearing.names_knobs(run, command.override)
-    if not isinstance(command, protocol.Timed):
-        return isinstance(command, protocol.Act) and command.at is not None
-    if command.at is not None or (
-        isinstance(command, protocol.Cooldown) and (command.to or run.record.facts.total_steps)
-    ):
-        return True
+    match command:
+        case protocol.Cooldown() if command.to or run.record.facts.total_steps:
+            return True
+        case protocol.Set() | protocol.Scale() | protocol.Cooldown() | protocol.Follow():
+            return command.at is not None or _repeats_the_last(run, command)
+        case protocol.Undo():
+            return True
+        case protocol.Clear():
+            return command.over is not None or clearing.names_knobs(run, command.override)
+        case protocol.Act():
+            return command.at is not None
+        case _:
+            assert_never(command)
+
+
+def _repeats_the_last(run: Run, command: protocol.AnyTimed) -> bool:
     try:
         return bool(run.record.tickets) and draft_of(command).text == run.record.tickets[-1].text
     except Refused:
@@ -199,7 +210,8 @@ def _withdraw(
     revision, key = run.revise(), ending[-1].override.id if target else None
     if target is None:
         run.clear(revision, command.author, command.reason)
-        run.record.ended[override_id(request)] = 0  # so that a checkpoint can show that it has had this clear
+        # The clear itself is listed among the ended ids, so that a checkpoint can show that it has had it.
+        run.record.ended[override_id(request)] = 0  # 0: it has not come through a resume
     else:
         for entry in ending:
             run.end(entry, verb, command.author, command.reason)

@@ -92,7 +92,7 @@ def _vitals(record: Record, now: float) -> dict[str, Any]:
 class Marker:
     """The labels on a chart: one for each update at which an override began or ended, or a cut came.
 
-    It is shown one run's changes in order, a page at a time.
+    It is shown one run's changes in order, a page at a time, on the main thread.
     """
 
     def __init__(self) -> None:

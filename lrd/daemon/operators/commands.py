@@ -39,7 +39,7 @@ class Commands:
             run = self._select(command)
             request = self._repeats.key(command, run)
             match self._decide(run, command, request, fresh=fresh):
-                case None:
+                case None:  # it takes a fresh report to decide
                     yield Until(self._trainers.poll(run), FRESH_REPORT_SECONDS)
                     fresh = True
                 case Reply() as reply:

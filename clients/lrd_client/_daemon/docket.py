@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from lrd.protocol import Abilities, Agenda
 
 
-class Notice:
+class Docket:
     """It lasts as long as the hook, so an action that loads a checkpoint is still reported.
 
     The training thread writes it, and so does rank 0's lookout while a function runs. Each field is replaced
