@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from formats import pickles, wire
+from formats import guarded, pickles, wire
 from lrd.chain import Chain, Cosine, MultiStep, Plateau, Warmup
 from support.daemon import Daemon, lrctl
 from support.trainer import Trainer
@@ -37,7 +37,7 @@ def record(daemon, folder):
         run.update()
         run.hook.record_metric(1.0)
         run.hook.record_loss(2.5)
-    run.send(control.undo)
+    run.send(control.undo, over=6)
     run.update(SAVED_AT - 5)
     (folder / "checkpoint.pt").write_bytes(run.save())
     run.update(STEPS - SAVED_AT)
@@ -68,7 +68,7 @@ def record_wire(daemon, folder):
 
 if __name__ == "__main__":
     (folder := Path(__file__).with_name(sys.argv[1])).mkdir()
-    for recorder in record, record_pickles, record_wire:
+    for recorder in record, guarded.record, record_pickles, record_wire:
         with tempfile.TemporaryDirectory() as home:
             os.environ["LRD_HOME"] = home
             daemon = Daemon(Path(home), Path(home) / "log").start()
