@@ -79,7 +79,7 @@ class _Lookout:
 
     def __init__(self, control: Control, match: Sequence[str], wanted: Collection[str]) -> None:
         self._control, self._match, self._wanted = control, match, wanted
-        self._read: dict[str, set[Event]] = {}  # the latest few events of each run
+        self._read: dict[str, list[Event]] = {}  # the latest few of each run. They hold dicts, so no set
         self._first = True
 
     @property
@@ -104,12 +104,12 @@ class _Lookout:
 
     def _news(self, run: str) -> tuple[list[Event], list[Event]]:
         """The latest events, newest first, and those that have come since the last look, oldest first."""
-        size, read = _FIRST_PAGE, self._read.get(run, set())
+        size, read = _FIRST_PAGE, self._read.get(run, [])
         while True:
             latest = self._control._events(protocol.GetHistory(run=run, last=size, fresh=False))[::-1]
             new = [] if self._first else list(takewhile(lambda event: event not in read, latest))
             if len(new) < size:
-                self._read[run] = set(latest[:_FIRST_PAGE])
+                self._read[run] = latest[:_FIRST_PAGE]
                 return latest, new[::-1]
             size *= 8
 
