@@ -6,14 +6,14 @@ import torch
 from support.trainer import Trainer
 
 
-@pytest.mark.parametrize(("version", "asks"), [("2.6.0", False), ("2.7.1+cu126", False), ("2.10.0", True)])
-def test_a_torch_whose_compiler_miscounts_references_is_never_asked(monkeypatch, version, asks):
-    run, calls = Trainer(attached=False), []
+@pytest.mark.parametrize(("version", "wrapped"), [("2.6.0", True), ("2.7.1+cu126", True), ("2.10.0", False)])
+def test_an_old_torch_gets_the_compilers_own_wrapper_around_the_hooks(monkeypatch, version, wrapped):
+    run = Trainer(attached=False)
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
-    monkeypatch.setattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: calls.append(1))
     run.attach()
     assert run.update() == 0.1
-    assert bool(calls) == asks
+    (hook,) = run.optimizer._optimizer_step_pre_hooks.values()
+    assert hasattr(hook, "__wrapped__") == wrapped
 
 
 def test_updates_drop_no_reference_to_none():
