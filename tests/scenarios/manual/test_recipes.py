@@ -110,7 +110,7 @@ def saved_and_then(daemon, path, verb, argument):
 
 
 def test_go_back_before_a_spike(daemon, shell, tmp_path):
-    stop, resume = recipe("recipes", "Go back before a spike")
+    stop, (resume,) = recipe("on-call", "NaN or divergence")[1], recipe("recipes", "Go back before a spike")
     run = Loop(run="gpt")
     run.update(5)
     (tmp_path / "before-spike.pt").write_bytes(run.save())
@@ -142,7 +142,7 @@ def test_out_of_budget(shell):
     run = Loop(run="gpt")
     run.update(5)
     with ThreadPoolExecutor(1) as pool:
-        output = pool.submit(shell, *recipe("recipes", "Out of budget"))
+        output = pool.submit(shell, *recipe("on-call", "Out of budget"))
         until(lambda: run.hook.should_stop, timeout=60, between=run.update)
         run.hook.close()
         assert "then it saves and stops" in output.result()

@@ -1,4 +1,4 @@
-"""The shell blocks of the pages on steering and watching succeed on a live run."""
+"""The shell blocks of the pages on steering, watching and importing succeed."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from lrd import Refused
+from lrd.config import load_chain
 from lrd_client import attach
 from scenarios.manual.pages import blocks, text
 from support.daemon import BIN
@@ -55,7 +56,15 @@ def test_they_succeed(daemon, tmp_path):
     run.during(lambda: until(lambda: knows_its_pace(daemon.control)))
     for page in "lrctl", "several-optimizers", "watching", "health", "signal-files", "actions":
         for line in "".join(blocks(text(page), "sh")).splitlines():
-            if line.startswith("lrctl wait"):  # for trouble that this run never has
-                continue
-            result = run.during(partial(shell, line))
-            assert result.returncode == 0, (page, line, result.stderr)
+            waits = line.startswith("lrctl wait")  # for what may never happen to this run, so it may time out
+            result = run.during(partial(shell, line.split("#")[0] + " --timeout 0.3" if waits else line))
+            assert result.returncode in ((0, 3) if waits else (0,)), (page, line, result.stderr)
+
+
+def test_the_importers_commands_work_on_that_pages_own_configs(tmp_path):
+    _, paddle, molcraft = blocks(text("importers"), "yaml")
+    (tmp_path / "ppyoloe.yml").write_text(paddle)
+    (tmp_path / "default.yaml").write_text(molcraft)
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+    subprocess.run(["sh", "-ec", *blocks(text("importers"), "sh")], cwd=tmp_path, env=environment, check=True)
+    assert load_chain(tmp_path / "train.toml") == load_chain(tmp_path / "ppyoloe.yml")
