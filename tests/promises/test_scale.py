@@ -12,14 +12,16 @@ from lrd import protocol
 from support.crowd import Crowd
 from support.daemon import megabytes
 from support.trainer import Trainer, churn
+from support.waiting import until
 
 
 @pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 10_000, reason="needs 10,000 open files")
 def test_the_4001st_run_is_refused_and_trains_on(daemon, caplog):
     with closing(Crowd(daemon.home)) as crowd:
         assert {type(answer) for answer in crowd.join(protocol.MAX_RUNS)} == {protocol.Snapshot}
-        assert Trainer().update() == 0.1
-        assert "limit of 4,000 connected runs" in caplog.text
+        run = Trainer()
+        until(lambda: "limit of 4,000 connected runs" in caplog.text, between=run.update)
+        assert run.update() == 0.1
 
 
 def test_memory_grows_neither_with_updates_nor_with_changes(daemon, caplog):
