@@ -31,5 +31,6 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     known = list(choices)
-    nearest = get_close_matches(str(word)[:100], known, n=1)
+    by_lower_case = {choice.lower(): choice for choice in known}
+    nearest = [by_lower_case[key] for key in get_close_matches(str(word)[:100].lower(), by_lower_case, n=1)]
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {', '.join(known)}."

@@ -17,7 +17,7 @@ from lrd._net.requester import Answered, Requester
 from lrd._records.pages import Sieve, wants_run
 from lrd._steering.knobs import words
 from lrd._steering.timing import with_zone
-from lrd._text import non_negative, number, plain, read_rate
+from lrd._text import non_negative, number, plain, quoted, read_rate
 from lrd.protocol import Reply
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ __all__ = ["Control"]
 
 _T = TypeVar("_T")
 Knobs = Mapping[str, float | str] | None
+_AS_KNOBS = 'Write it like 0.5, 1e-4 or 0.0001. A knob goes in knobs={"weight_decay": 0.05}.'
 _Answered = Answered  # release 0.1.0 pickled the daemon's refusals under this name
 
 
@@ -128,8 +129,8 @@ class Control:
         With no id, end all overrides and retire the signal file.
         """
         if (over := options.get("over")) is not None:
-            return self._change(protocol.ClearOver(override=id, over=over), options)
-        return self._change(protocol.Clear(override=id), options)
+            return self._change(protocol.ClearOver(override=id_argument(id), over=over), options)
+        return self._change(protocol.Clear(override=id_argument(id)), options)
 
     def save(self, **options: Unpack[_When]) -> Reply:
         """Have every rank call the script's "save" function."""
@@ -262,7 +263,8 @@ def put_keywords(command: protocol.Command, options: Mapping[str, Any]) -> None:
         known = Ramp.__optional_keys__
     for name, value in options.items():
         if name not in known:
-            raise TypeError(f"unknown keyword {name!r}. {suggest(name, sorted(known))}")
+            knobs = ["knobs"] * isinstance(command, protocol.Set | protocol.Scale)
+            raise TypeError(f"unknown keyword {name!r}. {suggest(name, sorted([*known, *knobs]))}")
         if value is not None and name != "timeout":
             plain_value = (
                 scalar_argument(value, name) if name in ("at", "over", "duration", "group") else value
@@ -288,16 +290,30 @@ def _age(since: datetime | timedelta | None) -> float | None:
 
 
 def set_request(lr: object, knobs: Knobs) -> protocol.Set:
-    rate, named = words.read(lr, knobs)
+    rate, named = _with_knobs(lr, knobs, "the rate")
     if not named:
         return protocol.Set(lr=rate_argument(rate))
     return protocol.SetKnobs(lr=None if rate is None else rate_argument(rate), knobs=dict(named))
 
 
 def scale_request(factor: object, knobs: Knobs) -> protocol.Scale:
-    given, named = words.read(factor, knobs)
+    given, named = _with_knobs(factor, knobs, "the factor")
     amount = None if given is None and named else non_negative(given, "the factor")
     return protocol.ScaleKnobs(factor=amount, knobs=dict(named)) if named else protocol.Scale(factor=amount)
+
+
+def _with_knobs(given: object, knobs: Knobs, name: str) -> tuple[object, dict[str, protocol.KnobValue]]:
+    """It also catches a knob in the wrong place: `set(clip=1)`, `set({"clip": 1})` or `set("clip=1")`."""
+    rate, named = words.read(given, knobs)
+    if (rate is None and not named) or isinstance(rate, Mapping) or (isinstance(rate, str) and "=" in rate):
+        raise Refused(f"{name} must be a finite number, not {quoted(rate)}", _AS_KNOBS)
+    return rate, named
+
+
+def id_argument(value: object) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    raise Refused(f"cannot clear {quoted(value)}", 'Give an id, or knobs\' names in one text: "clip,beta2".')
 
 
 def rate_argument(value: object) -> float | str:

@@ -19,7 +19,16 @@ from lrd._records import checkpoint
 from lrd._records.checkpoint import SavedState
 from lrd.chain import Chain
 from lrd.chain._door import Progress
-from lrd.control import Knobs, Ramp, Timing, rate_argument, scalar_argument, scale_request, set_request
+from lrd.control import (
+    Knobs,
+    Ramp,
+    Timing,
+    id_argument,
+    rate_argument,
+    scalar_argument,
+    scale_request,
+    set_request,
+)
 from lrd.protocol import Reply
 from lrd_client._actions.acting import Acting
 from lrd_client._actions.runner import Actions
@@ -165,7 +174,7 @@ class Hook(Acting, Recording, Tuning):
 
     def clear(self, id: str | None = None, **options: Unpack[Ramp]) -> Reply:
         """End the script's override `id`, its overrides of that knob, or all of them. An operator's stay."""
-        return self._change(protocol.Clear(override=id), options)
+        return self._change(protocol.Clear(override=id_argument(id)), options)
 
     def before_step(self) -> None:
         """Set the rates for an update that runs no step hooks, such as a CUDA graph's `replay()`."""

@@ -44,6 +44,7 @@ class HeldOverrides:
         self._committed_cut = baseline.schedule.progress.cut
         self._adopted = False
         self._drops: list[Drop] = []
+        self._verdicts: dict[str, Drop] = {}  # the guard's, on those that linger for an update
         self._ended: set[str] = set()  # the daemon offers these until it hears that they ended
         self._under_way: set[str] = set()  # ramps that began before this trainer got them, with an origin
         self._followed: dict[str, Schedule] = {}
@@ -207,7 +208,8 @@ class HeldOverrides:
         for override in list(self.held.values()):
             try:
                 if stack.stop_of(override) <= step:
-                    self._end(Drop(override.id, override.ending[1] if override.ending else "expired"))
+                    cause = override.ending[1] if override.ending else "expired"
+                    self._end(self._verdicts.pop(override.id, Drop(override.id, cause)))
                 elif override.group is not None and not 0 <= override.group < groups:
                     raise Refused(f"the optimizer has no group {override.group}", "lrctl status lists them.")
                 else:
@@ -239,12 +241,19 @@ class HeldOverrides:
                 fresh = {override.id for override in acting} - self._running
             else:
                 fresh = {o.id for o in acting if not stack.acts(o, step) and checks.is_early(o.knobs, known)}
-            found = checks.offenders(acting, fresh, known, len(ratios))
+            in_use = [override for key, override in self.committed.items() if key in self._running]
+            heirs = {o.id for o in acting if o.id in fresh and any(words.is_rest_of(o, w) for w in in_use)}
+            found = checks.offenders(acting, fresh - heirs, known, len(ratios))
             if at > step and fresh:
                 too_fast = guard.offenders(acting, fresh, at, peak, ratios, self.baseline.ceiling)
                 found |= {key: refusal for key, refusal in too_fast.items() if key in fresh}
             for key, refusal in found.items():
-                self._end(refusing_drop(key, "refused", refusal))
+                drop = refusing_drop(key, "guard" if key in self._running else "refused", refusal)
+                if at == step or key in fresh:
+                    self._end(drop)
+                elif checks.is_early(self.held[key].knobs, known):
+                    self.held[key] = waiting.lingering(self.held[key], step, "expired")
+                    self._verdicts[key] = drop
 
     def _fix_origins(self, ramps: set[str], step: int, beneath: Rates) -> None:
         """A ramp starts from the rate beneath it at its first update, even if that rate moves later."""

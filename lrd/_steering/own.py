@@ -22,15 +22,17 @@ def effect(call: Call, held: Mapping[str, Override], step: int) -> tuple[list[st
     ending = named or [override for override in own if is_id and override.id.startswith(call.ends or "")]
     ended = [override.id for override in ending]
     divided = [override for override in named if words.names_in(override) - names]
-    if divided and (call.adds or any(override.leaving for override in divided)):
-        raise Refused(f"{divided[0].text} also changes something else", "Clear it by its id.")
+    if ramps := [override for override in divided if override.leaving]:
+        raise Refused(f"{ramps[0].text} also changes something else", "Clear it by its id.")
+    heirs = [replace(words.without(o, names), id=_heir(call, o)) for o in divided]
     if call.adds is None:
-        return ended, [replace(words.without(o, names), id=_heir(call, o)) for o in divided]
+        return ended, heirs
     last = max((override.order for override in held.values() if override.via == "socket"), default=0)
     added = stack.placed(replace(call.adds, order=last + 1), step)
     if call.ends is not None:
-        ramp = ramp_back.carrying(added, ending, (o for o in held.values() if o.id not in ended), step)
-        return ended, [ramp] if ramp.leaving else []
+        parts = [words.only(override, names) for override in named] or ending
+        ramp = ramp_back.carrying(added, parts, (o for o in held.values() if o.id not in ended), step)
+        return ended, [*heirs, ramp] if ramp.leaving else heirs
     ended = _long_hidden(own, step)
     if len(held) - len(ended) >= MAX_OVERRIDES:
         raise Refused("the run would hold more than the limit of 1,000 overrides", "Clear some first.")

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from lrd._errors import Refused
 from lrd._steering import stack
+from lrd._steering.knobs import words
 from lrd._steering.stack import Rates
 from lrd._text import plain
 from lrd.protocol import Override
@@ -55,7 +56,7 @@ def taken(ramp: Override, held: Mapping[str, Override], step: int) -> Override:
     def collect(overrides: Iterable[Override]) -> None:
         for override in overrides:
             if override.id in own:
-                found[override.id] = own[override.id]
+                found[override.id] = words.only(own[override.id], words.names_in(override))
             else:  # an earlier ramp that the checkpoint has not seen may carry something that it has
                 collect(override.leaving)
 

@@ -56,3 +56,4 @@ class KnobStatus(Struct, frozen=True):
     beneath: KnobValue
     override: str | None = None  # the id of the highest one in force
     problem: str | None = None  # why changes are refused
+    groups: tuple[float | None, ...] = ()  # each group's value, if they differ. None: it lacks the knob

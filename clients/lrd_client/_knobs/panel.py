@@ -125,16 +125,20 @@ class Panel:
     def moves(self, change: Change, named: Mapping[str, Override]) -> dict[str, tuple[KnobValue, KnobValue]]:
         """For the record: each knob whose override `change` starts or ends, before and in that update."""
         keys = (*(drop.id for drop in change.drop), *change.started)
-        touched = {name: named[key] for key in keys if key in named for name in words.knobs_in(named[key])}
+        touched = [named[key] for key in keys if key in named]
         found: dict[str, tuple[KnobValue, KnobValue]] = {}
-        for name, override in sorted(touched.items()):
+        for name in sorted({name for override in touched for name in words.knobs_in(override)}):
             if name in self._declared:
                 value = max(knob.value for knob in self._declared[name][1])
                 found[name] = self._before_turn.get(name, value), value
             elif (knob := self.in_groups.known.get(name)) is not None:
                 own = self.in_groups.beneath(name)
                 both = (used.get(name, (own, own))[1] for used in (self._before_plan, self.in_groups.used))
-                before, after = (max(values.aimed(override, each).values(), default=0.0) for each in both)
+                aims = [override for override in touched if name in words.knobs_in(override)]
+                before, after = (
+                    max((v for aim in aims for v in values.aimed(aim, each).values()), default=0.0)
+                    for each in both
+                )
                 found[name] = values.typed(knob, before), values.typed(knob, after)
         return found
 
@@ -161,7 +165,9 @@ class Panel:
         held = self._overrides.held
         for ramp in self.acting.layers:
             if ramp.over and ramp.knob_verb == "set" and stack.start_of(ramp) == step and ramp.id in held:
-                found = {n: self.acting.origin(ramp, n, step, self._beneath(n)) for n in ramp.knobs}
+                known = self.in_groups.known | {name: facts for name, (facts, _) in self._declared.items()}
+                names = (name for name in ramp.knobs if name in known)
+                found = {n: self.acting.origin(ramp, known[n], step, self._beneath(n)) for n in names}
                 origins = {name: origin for name, origin in found.items() if origin is not None}
                 held[ramp.id] = replace(held[ramp.id], origins=origins)
                 self.acting = self._stack_at(step)  # a higher ramp starts from this one

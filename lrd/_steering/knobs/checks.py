@@ -40,6 +40,8 @@ def offenders(
                     _fitted(override, knob)
         except Refused as refusal:
             found[override.id] = refusal
+    for knob in known if kept else ():
+        found |= _left_too_high([o for o in acting if o.knobs and o.id not in found], knob, groups)
     return found
 
 
@@ -67,7 +69,8 @@ def _fitted(override: Override, knob: KnobFacts) -> KnobValue:
         cause = f"{name} is true or false, so it cannot {'ramp' if override.over else 'be scaled'}"
         raise Refused(cause, f"Use set {name}=true or set {name}=false, with no --over.")
     if isinstance(value, bool) and knob.type != "bool":
-        raise Refused(f"{name} is a number, not {shown(value)}", f"Its range is: {range_text(knob)}.")
+        off = f" {name}=0 switches it off." * values.is_off_at_zero(knob)
+        raise Refused(f"{name} is a number, not {shown(value)}", f"Its range is: {range_text(knob)}.{off}")
     if override.knob_verb == "scale":
         if value < 0:
             raise Refused(f"the factor for {name} must be 0 or more, not {value:g}", "Drop the minus sign.")
@@ -80,23 +83,53 @@ def _fitted(override: Override, knob: KnobFacts) -> KnobValue:
 def _check_reach(override: Override, acting: Sequence[Override], knob: KnobFacts, groups: int) -> None:
     """Each stage of the stack is checked from `override` up, since a higher one may end first."""
     name, own, reached = knob.name, values.spread(knob, groups), False
-    usual, stage = max(map(abs, values.aimed(None, own).values()), default=0.0), own
+    stage = own
     scales = override.knob_verb == "scale" and override.knobs[name] != 1
     alone = not any(name in other.knobs for other in acting if other is not override)
     if scales and alone and not any(values.aimed(override, own).values()):
-        raise Refused(f"{name} is 0, so no factor changes it", f"Use set {name}=VALUE.")
+        where = " in that group" * (override.group is not None)
+        raise Refused(f"{name} is 0{where}, so no factor changes it", f"Use set {name}=VALUE.")
     for layer in (layer for layer in acting if name in layer.knobs):
         stage, reached = values.above(layer, name, 1.0, stage, own), reached or layer is override
         for place, value in values.aimed(override, stage).items() if reached else ():
-            would = f"{override.text} would take {name} to {value:.6g}"
             if value != own[place] and not values.fits(knob, value):
-                raise Refused(would, f"Its range is: {range_text(knob)}.")
+                raise Refused(_would(override, name, value), f"Its range is: {range_text(knob)}.")
             if knob.keeps_zero and bool(value) != bool(own[place]):
                 cause = f"{name} cannot be switched {'on' if value else 'off'}: {knob.keeps_zero}"
                 raise Refused(cause, "Change it in the script, and start the optimizer anew.")
-            if abs(value) >= usual * LIMIT > 0 and not (override.force or layer.force):
-                raise Refused(
-                    f"{would}, {abs(value) / usual:,.3g} times its own {usual:.6g}, and a tenfold rise "
-                    "is refused",
-                    "If you mean it, add --force.",
-                )
+        guarded = reached and _may_raise(override, name) and _may_raise(layer, name)
+        if guarded and (refusal := _tenfold(override, name, stage, own)):
+            raise refusal
+
+
+def _left_too_high(acting: Sequence[Override], knob: KnobFacts, groups: int) -> dict[str, Refused]:
+    """A `scale 100` is harmless above a small `set`, until that ends."""
+    name, found = knob.name, {}
+    stage = own = values.spread(knob, groups)
+    for layer in (layer for layer in acting if name in layer.knobs):
+        above = values.above(layer, name, 1.0, stage, own)
+        guarded = layer.knob_verb == "scale" and _may_raise(layer, name)
+        if guarded and (refusal := _tenfold(layer, name, above, own)):
+            found[layer.id] = refusal
+        else:
+            stage = above
+    return found
+
+
+def _may_raise(override: Override, name: str) -> bool:
+    """Without `--force`. Bringing a forced value down by a factor needs none."""
+    return not override.force and (override.knob_verb == "set" or override.knobs[name] > 1)
+
+
+def _tenfold(override: Override, name: str, stage: values.Values, own: values.Values) -> Refused | None:
+    usual = max(values.aimed(None, own).values(), key=abs, default=0.0)
+    value = max(values.aimed(override, stage).values(), key=abs, default=0.0)
+    if not usual or (times := abs(value / usual)) < LIMIT:
+        return None
+    size = f"{times:,.0f}" if 100 <= times < 1e15 else f"{times:.3g}"
+    rise = f"{_would(override, name, value)}, {size} times its own {shown(usual)}"
+    return Refused(f"{rise}, and a tenfold rise is refused", "If you mean it, add --force.")
+
+
+def _would(override: Override, name: str, value: float) -> str:
+    return f"{override.text} would take {name} to {shown(value)}"

@@ -24,23 +24,38 @@ class KnobStack:
     def values(self, knob: KnobFacts, step: int, beneath: Values) -> Values:
         """Each group's value in the update at `step`."""
         if not self._ramps:
-            return _in_range(knob, self._without((), knob.name, step, beneath), beneath)
-        weights, left_out = zip(*ramp_back.mixture(self._ramps, step), strict=True)
-        versions = [[v or 0.0 for v in self._without(ids, knob.name, step, beneath)] for ids in left_out]
+            return _in_range(knob, self._without((), knob, step, beneath), beneath)
+        parts = [
+            (weight, [value or 0.0 for value in self._without(left_out, knob, step, beneath)])
+            for weight, left_out in ramp_back.mixture(self._ramps, step)
+        ]
+        if is_off_at_zero(knob) and (on := [part for part in parts if any(part[1])]):
+            parts = [(weight / sum(w for w, _ in on), version) for weight, version in on]
+        weights, versions = zip(*parts, strict=True)
         return _in_range(knob, list(ramp_back.mean(weights, versions)), beneath)
 
-    def origin(self, override: Override, name: str, step: int, beneath: Values) -> float | None:
+    def origin(self, override: Override, knob: KnobFacts, step: int, beneath: Values) -> float | None:
         """Where its ramp begins. None if its groups differ, so that each ramps from its own value."""
         higher = {layer.id for layer in self.layers[[o.id for o in self.layers].index(override.id) :]}
-        found = set(aimed(override, self._without(higher, name, step, beneath)).values())
-        return max(found) if found and (name == KEEPS_RATIOS or len(found) == 1) else None
+        found = set(aimed(override, self._without(higher, knob, step, beneath)).values())
+        return max(found) if found and (knob.name == KEEPS_RATIOS or len(found) == 1) else None
 
-    def _without(self, left_out: Container[str], name: str, step: int, values: Values) -> Values:
-        own = values
+    def _without(self, left_out: Container[str], knob: KnobFacts, step: int, values: Values) -> Values:
+        name, own = knob.name, values
         for override in self.layers:
             if name in override.knobs and override.id not in left_out:
-                values = above(override, name, stack.weight(override, step), values, own)
+                share = stack.weight(override, step)
+                if share < 1 and is_off_at_zero(knob):
+                    if not override.knobs[name]:
+                        continue
+                    share = share if override.origins.get(name, values[0]) else 1.0
+                values = above(override, name, share, values, own)
         return values
+
+
+def is_off_at_zero(knob: KnobFacts) -> bool:
+    """A framework's `clip`. Near 0 it is at its tightest, so a ramp from or to 0 stays at its other end."""
+    return knob.owner == "framework"
 
 
 def above(override: Override, name: str, share: float, values: Values, own: Values) -> Values:

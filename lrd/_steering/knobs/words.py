@@ -15,6 +15,7 @@ _TRUTH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "
 _SIGN = re.compile(r"\s*[=:]\s*")
 _NAMES_KNOBS = re.compile(r"(set|scale) \S+=")
 _THEN = re.compile(r" --then .*?(?=( --force)?$)")
+_ID = re.compile(r"([a-z]+-)?[0-9a-f]*", re.IGNORECASE)
 _HOW = "Write a rate such as 1e-4, or NAME=VALUE for each knob, such as weight_decay=0.05."
 
 
@@ -31,6 +32,8 @@ def split(words: Iterable[str]) -> tuple[str | None, dict[str, str]]:
     found: dict[str, str] = {}
     for word in _SIGN.sub("=", " ".join(words)).split():
         name, equals, value = word.partition("=")
+        if found and not equals:  # `depth = 1 000` must not set the rate to 0
+            raise Refused(f"{quoted(word)} follows a value, and has no name", _HOW)
         name, value = (RATE if is_rate(name) else name, value) if equals else (RATE, word)
         if not (name and value):
             raise Refused(f"{quoted(word)} lacks a {'value' if name else 'name'}", _HOW)
@@ -63,7 +66,13 @@ def value_text(value: KnobValue) -> str:
 
 
 def shown(value: KnobValue) -> str:
-    return str(value).lower() if isinstance(value, int) else f"{value:.6g}"
+    """
+    >>> shown(0.1 + 0.2), shown(0.9999999)
+    ('0.3', '0.9999999')
+    """
+    if isinstance(value, int):
+        return str(value).lower()
+    return f"{value:.14g}" if (text := f"{value:.6g}") == "1" else text  # a beta is never 1
 
 
 def pairs_text(knobs: Mapping[str, KnobValue]) -> str:
@@ -118,7 +127,7 @@ def names_meant(text: str | None) -> set[str]:
 
 def may_be_id(text: str) -> bool:
     """Whether it could begin an id, such as 7f3a09c2 or script-7f3a09c2, and so is no misspelt knob."""
-    return "-" in text or not text.lower().strip("0123456789abcdef")
+    return bool(_ID.fullmatch(text))
 
 
 def without(override: Override, names: Collection[str]) -> Override:
@@ -130,6 +139,18 @@ def without(override: Override, names: Collection[str]) -> Override:
     text = " ".join([verb, *(pairs if knobs else [pairs[0].removeprefix(f"{RATE}=")])]) + dashes + options
     left = replace(override, knobs=knobs, text=text)
     return replace(left, kind="scale", value=1.0, knobs_only=left.knob_verb) if RATE in names else left
+
+
+def only(override: Override, names: Collection[str]) -> Override:
+    """The part of it that changes `names`, for a ramp back to carry."""
+    others = names_in(override) - set(names)
+    return without(override, others) if others and not override.leaving else override
+
+
+def is_rest_of(override: Override, whole: Override) -> bool:
+    """Whether its knobs go on from `whole`, of which a part was cleared."""
+    is_alike = (override.start, override.knob_verb) == (whole.start, whole.knob_verb)
+    return is_alike and override.knobs.items() <= whole.knobs.items()
 
 
 def has_lost_knobs(override: Override) -> bool:

@@ -157,8 +157,9 @@ def knobs_table(knobs: Sequence[KnobStatus]) -> Table:
             knob.range,
             f"cannot change: {knob.problem}"
             if knob.problem
-            else f"the {knob.owner} would give {knob_text(knob.beneath)} ({knob.override})"
-            * bool(knob.override),
+            else f"the {knob.owner} would give {knob_text(knob.beneath)} ({knob.override}){_by_group(knob)}"
+            if knob.override
+            else _by_group(knob).removeprefix("; "),
         ]
         for knob in knobs
     )
@@ -167,8 +168,16 @@ def knobs_table(knobs: Sequence[KnobStatus]) -> Table:
 
 def knobs_in_force(status: Status) -> list[str]:
     return [
-        f"{knob.name} {knob_text(knob.value)} from {knob.source}" for knob in status.knobs if knob.override
+        f"{knob.name} {knob_text(knob.value)} from {knob.source}{_by_group(knob)}"
+        for knob in status.knobs
+        if knob.override
     ]
+
+
+def _by_group(knob: KnobStatus) -> str:
+    """A knob's value is the largest, which a change to one group may not move."""
+    each = ["-" if value is None else knob_text(value) for value in knob.groups]
+    return f"; by group: {', '.join(each[:6])}{', ...' * (len(each) > 6)}" if each else ""
 
 
 def problem(message: str) -> Text:

@@ -89,7 +89,8 @@ def _repeats_the_last(run: Run, command: protocol.AnyTimed) -> bool:
 
 def note_refusal(run: Run, command: protocol.AnyCommand, refusal: Refused, now: float) -> None:
     who = {"author": command.author, "reason": command.reason and command.reason[: protocol.MAX_REASON]}
-    what = {"text": command.__struct_config__.tag, "message": str(refusal)}
+    verb = str(command.__struct_config__.tag).partition("_")[0]  # nobody types `clear_over`
+    what = {"text": verb, "message": str(refusal)}
     if isinstance(command, protocol.Timed):
         with suppress(Refused):
             what["text"] = draft_of(command).text
@@ -200,13 +201,13 @@ def _withdraw(
     notes = notes or ("there was no override to clear",)
     if target is None:
         notes += action_views.still_ahead(run)
-    notes += tuple(f"{override.text} goes on, as override {override.id}" for override in left[:10])
-    ramp = ramps.prepare(run, command, verb, ending, request, now)
-    if command.dry_run and ramp:
-        return ramps.dry_run(run, ramp, ending, notes)
+    notes += tuple(part.notes[:10]) if part else ()
+    cleared = part.cleared if part else [entry.override for entry in ending]
+    ramp = ramps.prepare(run, command, verb, cleared, request, now)
     if command.dry_run:
-        ended = {entry.override.id for entry in ending}
-        return predict.dry_run(run, [*(o for o in run.overrides if o.id not in ended), *left], None, notes)
+        ended = {override.id for override in cleared}
+        kept = [*(o for o in run.overrides if o.id not in ended), *left]
+        return ramps.dry_run(run, ramp, kept, notes) if ramp else predict.dry_run(run, kept, None, notes)
     revision, key = run.revise(), ending[-1].override.id if target else None
     if target is None:
         run.clear(revision, command.author, command.reason)

@@ -20,7 +20,7 @@ class Ramp(NamedTuple):
 
 
 def prepare(
-    run: Run, command: protocol.Withdrawal, verb: str, ending: Sequence[Entry], request: str, now: float
+    run: Run, command: protocol.Withdrawal, verb: str, ending: Sequence[Override], request: str, now: float
 ) -> Ramp | None:
     """The checked ramp, before anything changes. None with no `--over`, or with nothing in force."""
     if (draft := ramp_back_of(command, verb)) is None:
@@ -31,17 +31,15 @@ def prepare(
     ramp = draft.fit(
         record.facts, key=key, via="socket", order=record.arrivals + 1, author=command.author, now=now
     )
-    ramp = ramp_back.carrying(
-        ramp, (entry.override for entry in ending), _kept(run, ending), record.facts.step
-    )
+    ramp = ramp_back.carrying(ramp, ending, _kept(run, ending), record.facts.step)
     if not ramp.leaving:
         return None
     zone = forecast.senders_offset(command.utc_offset, now) if draft.has_time else None
     return Ramp(ramp, forecast.conversions(draft, ramp, record.facts), zone)
 
 
-def dry_run(run: Run, ramp: Ramp, ending: Sequence[Entry], notes: tuple[str, ...]) -> Reply:
-    overrides = [*_kept(run, ending), ramp.override]
+def dry_run(run: Run, ramp: Ramp, kept: Sequence[Override], notes: tuple[str, ...]) -> Reply:
+    overrides = [*kept, ramp.override]
     return predict.dry_run(run, overrides, ramp.override, (*ramp.notes, *notes), ramp.utc_offset)
 
 
@@ -66,6 +64,6 @@ def give_up(run: Run, now: float) -> None:
         run.complain(f"{entry.override.text}: {why}. Upgrade lrd in the training environment.")
 
 
-def _kept(run: Run, ending: Sequence[Entry]) -> list[Override]:
-    ended = {entry.override.id for entry in ending}
+def _kept(run: Run, ending: Sequence[Override]) -> list[Override]:
+    ended = {override.id for override in ending}
     return [override for override in run.overrides if override.id not in ended]

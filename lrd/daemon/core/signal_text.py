@@ -24,6 +24,9 @@ _COMMANDS: dict[str, tuple[type[protocol.AnyTimed], str]] = {
     "follow": (protocol.Follow, "name"),
 }
 _KNOB = re.compile(r"[A-Za-z_][\w./-]*\s*[=:]", re.ASCII)  # how a line such as `weight_decay = 0.05` begins
+_SAYS_NOTHING = re.compile(r"(---)?|(#|//|;).*|```\w*")  # the last is a code fence, from a chat or a wiki
+_CLOSED = re.compile(r"\}\s*(#.*)?$")
+_LONG_DASH = re.compile("^[\u2013\u2014]-?(?=[A-Za-z])")  # what an editor's autocorrect makes of `--`
 _BAD_BYTE = re.compile("[\udc80-\udcff]")  # what `decode` leaves of a byte that is not text
 _VALUED = {"--at", "--then", "--over", "--shape", "--for", "--group", "--reason", "--to"}
 _FLAGS = {"--force", "--dry-run"}
@@ -61,8 +64,9 @@ def parse(text: str, run: str | None = None) -> list[SignalLine]:
 def _contents(text: str) -> list[tuple[int, str]]:
     """Each line that says something. A JSON object may span the whole file."""
     stripped = (line.replace("\ufeff", "").strip() for line in text.split("\n"))
-    lines = [(n, line) for n, line in enumerate(stripped, 1) if line not in ("", "---") and line[0] != "#"]
-    if len(lines) > 1 and lines[0][1].startswith("{") and "}" not in lines[0][1]:
+    lines = [(n, line) for n, line in enumerate(stripped, 1) if not _SAYS_NOTHING.fullmatch(line)]
+    first = lines[0][1] if lines else ""
+    if first.startswith("{") and not _CLOSED.search(first):
         return [(lines[0][0], " ".join(line for _, line in lines))]
     return lines
 
@@ -71,12 +75,15 @@ def _from_json(content: str) -> protocol.AnyTimed:
     _check_is_text(content.partition("#")[0])
     try:
         data, end = json.JSONDecoder().raw_decode(content)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
         # A Python dict or a YAML flow mapping: {'lr': 1e-4}
         inner = re.fullmatch(r"\{([^{}]*?),?\s*\}\s*(#.*)?", content)
-        if inner and _LABEL.match(inner[1].strip()):
-            return _from_words(inner[1].strip())
-        raise Refused(f"{quoted(content)} is not valid JSON", 'Write {"lr": 1e-4}, or just 1e-4.') from None
+        if inner and (_LABEL.match(pairs := inner[1].strip()) or _KNOB.match(pairs.replace("'", ""))):
+            return _from_words(pairs)
+        how = 'Write {"lr": 1e-4}, or just 1e-4.'
+        if isinstance(error, json.JSONDecodeError):
+            how = f"{error.msg} after {quoted(content[: error.pos][-20:])}. {how}"
+        raise Refused(f"{quoted(content)} is not valid JSON", how) from None
     _check_is_text(content[:end])
     if content[end:].strip()[:1] not in ("", "#"):
         raise Refused(f"{quoted(content[end:].strip())} follows the JSON object", _HOW)
@@ -98,6 +105,8 @@ def _from_json(content: str) -> protocol.AnyTimed:
 
 
 def _from_words(content: str, run: str | None = None) -> protocol.AnyTimed:
+    if re.fullmatch(r"\[[A-Za-z].*\]", content):
+        raise Refused(f"{quoted(content)} is a section, and a signal file has none", "Remove that line.")
     if label := _LABEL.match(content):
         content = content[label.end() :]
     words = _split(content)
@@ -145,6 +154,8 @@ def _from_words(content: str, run: str | None = None) -> protocol.AnyTimed:
 
 
 def _split(content: str) -> list[str]:
+    if not re.search("[\"']", content):  # within straight quotes, curly ones are text
+        content = re.sub("[\u201c\u201d]", '"', content)
     lexer = shlex.shlex(content, posix=True)
     lexer.whitespace_split = True
     lexer.whitespace += "\u00a0\u202f"
@@ -166,7 +177,7 @@ def _options(words: list[str]) -> tuple[list[str], dict[str, Any]]:
     values, fields, rest = [], dict[str, Any](), iter(words)
     for word in rest:
         name, equals, value = word.partition("=")
-        name = name.lower()
+        name = _LONG_DASH.sub("--", name).lower()
         if not name.startswith("--"):
             values.append(word)
         elif name in _FLAGS and not equals:

@@ -104,6 +104,29 @@ def test_clearing_one_name_leaves_the_rest_of_its_override(run, operator, by_scr
     assert (run.update(2), operator.status().overrides) == (UNTOUCHED, [])
 
 
+@pytest.mark.parametrize("by_script", [False, True])
+@pytest.mark.parametrize(
+    ("verb", "knobs"),
+    [
+        ("set", {"lr": 0.1, "weight_decay": 0.5, "aux": 5}),
+        ("scale", {"lr": 0.2, "weight_decay": 5, "aux": 5}),
+    ],
+)
+@pytest.mark.parametrize("name", ["lr", "weight_decay", "aux"])
+def test_one_name_ramps_back_while_the_rest_of_its_override_holds(
+    run, operator, by_script, verb, knobs, name
+):
+    getattr(run.hook, verb)(knobs=knobs) if by_script else operator.send(verb, knobs=knobs)
+    run.update(3)
+    run.hook.clear(name, over=4) if by_script else operator.send("clear", override=name, over=4)
+    own, held = {"lr": 0.5, "weight_decay": 0.1, "aux": 1}, {"lr": 0.1, "weight_decay": 0.5, "aux": 5}
+    for come in 0, 0.25, 0.5, 0.75, 1, 1, 1:
+        seen = run.update()
+        expected = held | {name: held[name] + come * (own[name] - held[name])}
+        assert [seen["lr"], seen["decays"][0], seen["aux"]] == pytest.approx(list(expected.values()))
+    assert len(operator.status().overrides) == 1
+
+
 def test_the_script_clears_a_knob_whose_name_begins_its_ids():
     run = Probed()
     run.hook.knob("s", 1.0)
@@ -164,6 +187,75 @@ def test_what_goes_wrong_only_in_a_stack_is_refused_too(run, operator):
     assert run.update(2)["aux"] == 30
 
 
+@pytest.mark.parametrize(("name", "seen", "own"), [("weight_decay", "decay", 0.1), ("aux", "aux", 1.0)])
+@pytest.mark.parametrize("window", [None, 8])
+def test_a_scale_ends_with_the_small_set_that_made_it_safe(run, operator, tmp_path, name, seen, own, window):
+    small = operator.send("set", knobs={name: own / 100}, for_=window)
+    operator.send("scale", knobs={name: 40})
+    assert run.series(seen, 4)[-1] == pytest.approx(own * 0.4)
+    if window is None:
+        operator.send("clear", override=small.id)
+    used = run.series(seen, 8)
+    held = sum(value < own for value in used)
+    assert held == (name == "aux") + (4 if window else 0)
+    assert used == pytest.approx([own * 0.4] * held + [own] * (8 - held))
+    status = operator.status()
+    assert status.overrides == []
+    assert f"at step {9 + held}: scale {name}=40 would take" in status.problems[0]
+    again = Probed(replay=operator.export(tmp_path / "export.json"), run="again")
+    again.update(len(run.seen))
+    assert again.seen == run.seen
+
+
+def test_a_forced_value_can_be_scaled_down_without_force(run, operator):
+    operator.send("set", knobs={"aux": 40}, force=True)
+    operator.send("scale", knobs={"aux": 0.5})
+    assert run.update(2)["aux"] == 20
+    assert "30 times its own 1" in operator.send("scale", knobs={"aux": 1.5}).message
+
+
+def test_a_frameworks_clip_does_not_ramp_through_its_tightest_to_reach_off(run, operator):
+    run.knobs["aux"] = run.hook._declare("clip", 0.0, 0.0, None, "framework")
+    run.update()
+    assert "clip=0 switches it off" in operator.set(clip=False).message
+    operator.send("set", knobs={"clip": 2}, over=4)
+    assert run.series("aux", 6) == [0, 2, 2, 2, 2, 2]
+    operator.send("set", knobs={"clip": 4}, over=2)
+    assert run.series("aux", 4) == [2, 3, 4, 4]
+    operator.send("set", knobs={"clip": 0}, over=3, for_=4)
+    assert run.series("aux", 6) == [4, 4, 4, 0, 0, 4]
+    operator.send("clear", over=4)
+    assert run.series("aux", 6) == [4, 4, 4, 4, 0, 0]
+
+
+def test_a_change_to_one_group_shows_in_status_and_a_clear_names_the_largest(run, operator):
+    operator.set(weight_decay=0.2)
+    operator.send("set", knobs={"weight_decay": 0.01}, group="head")
+    run.update(2)
+    assert {knob.name: knob.groups for knob in operator.status().knobs if knob.groups} == {
+        "weight_decay": (0.2, 0, 0.01)
+    }
+    operator.send("clear")
+    run.update()
+    assert "weight_decay 0.2 -> 0.1 " in operator.outcome().message
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda hook: hook.set(weight_decay=0.2), "A knob goes in knobs="),
+        (lambda hook: hook.set({"aux": 2}), "A knob goes in knobs="),
+        (lambda hook: hook.scale("aux=2"), "A knob goes in knobs="),
+        (lambda hook: hook.set(knobs={"AUX": 2}), "Did you mean 'aux'"),
+        (lambda hook: hook.clear(["aux", "depth"]), "names in one text"),
+        (lambda hook: hook.clear("weight-decay"), "Did you mean 'weight_decay'"),
+    ],
+)
+def test_a_slip_in_python_names_the_right_spelling(run, call, words):
+    with pytest.raises(Refused, match=words):
+        call(run.hook)
+
+
 def test_a_declared_knob_cannot_be_aimed_at_the_update_that_has_read_it(run, operator):
     operator.send("set", knobs={"aux": 2}, at=5)
     assert (run.series("aux", 3), operator.outcome().outcome) == ([1, 1, 1], "refused")
@@ -221,6 +313,10 @@ def test_after_a_clear_the_updates_are_routine_again_and_write_nothing(run, oper
         "$ lrctl scale weight_decay=2 aux=2 lr=0.5 --run train\nset noisy=1\n",
         '{"lr": 0.25, "knobs": {"weight_decay": 0.2, "aux": 2, "noisy": true}}',
         "{'lr': 0.25, 'weight_decay': 0.2, 'aux': 2, 'noisy': True}\n",
+        "{'weight_decay': 0.2, 'aux': 2, 'noisy': True, 'lr': 0.25}\n",
+        '{"knobs": {"weight_decay": 0.2, "aux": 2, "noisy": true},\n "lr": 0.25}\n',
+        "```toml\n// 0.1\n; aux = 3\nlr = 0.25\nweight_decay = 0.2\naux = 2\nnoisy = true\n```\n",
+        "set 0.25 weight_decay=0.2 aux=2 noisy=on \u2014for 9 \u2013reason \u201closs spike\u201d\n",
     ],
 )
 def test_a_signal_file_holds_knobs_until_its_lines_go(run, operator, content):
@@ -240,6 +336,10 @@ def test_a_signal_file_holds_knobs_until_its_lines_go(run, operator, content):
         ("aux = 2 aux = 3", "gives 'aux' twice"),
         ('{"weight_decay": 0.2}', 'Write a knob as {"knobs"'),
         ("cooldown aux=2", "line 2"),
+        ("depth = 1 000", "'000' follows a value, and has no name"),
+        ("aux = 2 -over 200", "'-over' follows a value"),
+        ("[knobs]", "'[knobs]' is a section"),
+        ('{"knobs": {"aux": 2,}}', """after '{"knobs": {"aux": 2"""),
     ],
 )
 def test_a_bad_line_keeps_the_whole_file_out(run, operator, line, words):

@@ -82,6 +82,24 @@ def test_a_knob_that_the_script_no_longer_declares_gets_a_warning_and_can_be_cle
     assert ([o.text for o in status.overrides], status.problems) == (["set weight_decay=0.2"], [])
 
 
+@pytest.mark.parametrize("by_script", [False, True])
+def test_clearing_one_name_keeps_a_rest_that_holds_an_undeclared_knob(operator, by_script):
+    run, knobs = Probed(), {"lr": 0.25, "aux": 2, "depth": 5, "weight_decay": 0.2}
+    run.update()
+    run.hook.set(knobs=knobs) if by_script else operator.set(**knobs)
+    run.update(3)
+    checkpoint = run.save()
+    run.hook.close()
+    run = Probed(declare=False).load(checkpoint)
+    run.update()
+    operator.send("clear", override="aux")
+    assert run.series("lr", 3) == [0.25] * 3
+    assert any("hook.clear() will not end" in note for note in operator.outcome().notes) == by_script
+    operator.send("clear", override="weight_decay")
+    assert [(seen["lr"], seen["decays"][0]) for seen in (run.update(), run.update())] == [(0.25, 0.1)] * 2
+    assert [override.text for override in operator.status().overrides] == ["set lr=0.25 depth=5"]
+
+
 def test_a_value_outside_a_narrowed_range_is_never_used_and_is_reported(caplog):
     checkpoint = steered_checkpoint()
     run = Probed(declare=False).load(checkpoint)
@@ -134,10 +152,10 @@ def test_the_commands_that_a_resume_suggests_give_the_scripts_values(operator, c
 
 
 def random_command(dice, step):
-    choices = {"weight_decay": [0, 0.2, 0.4], "aux": [0.5, 2], "depth": [2, 9], "lr": [0.25, 0.125]}
-    names = dice.sample(sorted(choices), dice.choice([1, 1, 2]))
+    choices = {"weight_decay": [0, 0.2, 0.4], "aux": [0.1, 2, 5], "depth": [2, 9], "lr": [0.25, 0.125]}
+    names = dice.sample(sorted(choices), dice.choice([1, 2, 3]))
     over = dice.choice([None, None, 3])
-    if dice.random() < 0.35:
+    if dice.random() < 0.45:
         return dice.choice(
             [("undo", {}), ("clear", {"over": over}), ("clear", {"override": names[0], "over": over})]
         )
@@ -154,8 +172,8 @@ def test_under_random_commands_replies_checkpoints_and_the_export_match_the_weig
         for _ in range(dice.choice([1, 1, 2])):
             op, fields = random_command(dice, run.hook.step_count)
             if op == "undo" or dice.random() < 0.7:
-                operator.send(op, **fields)
-                sent.append(operator.last)
+                if operator.send(op, **fields).outcome != "refused":  # sent again, it would be judged anew
+                    sent.append(operator.last)
             elif op == "clear":
                 run.hook.clear(fields.pop("override", None), **fields)
             else:

@@ -26,13 +26,14 @@ MAKERS |= {
     "LBFGS": partial(torch.optim.LBFGS, max_iter=6),
 }
 REFUSED = {
-    "Adafactor": {"eps", "d"},  # a pair, as are Muon's coefficients; and half of 1 is out of range
+    "Adafactor": {"eps"},  # a pair, as are Muon's coefficients
     "Adagrad": {"initial_accumulator_value"},
     "LBFGS": {"history_size"},
     "Muon": {"ns_coefficients"},
     "RMSprop": {"momentum"},
     "Rprop": {"etas", "step_sizes"},
 }
+INERT = {("ASGD", "t0"), ("SGD", "dampening"), ("fused SGD", "dampening")}  # its average alone; no momentum
 
 
 def other_values(group):
@@ -42,6 +43,8 @@ def other_values(group):
             yield from (("beta1", 0.7), ("beta2", 0.8))
         elif isinstance(value, tuple):
             yield name, 0.5
+        elif name in ("d", "eps", "tolerance_grad", "tolerance_change"):  # half would not reach the weights
+            yield name, 2.0
         elif isinstance(value, int | float) and not isinstance(value, bool) and name != "lr":
             yield name, value // 2 if isinstance(value, int) and value > 1 else value / 2 or 0.25
 
@@ -49,15 +52,17 @@ def other_values(group):
 @pytest.mark.parametrize("kind", MAKERS)
 def test_each_number_of_each_torch_optimizer_matches_its_twin_or_is_refused(operator, kind):
     make, refused = partial(MAKERS[kind], lr=0.01), set()
+    (untouched := Model(make, attached=False)).update(8)
     for name, value in other_values(make([torch.zeros(2, 2)]).defaults):
         run, twin = Model(make, run=name), Model(make, attached=False)
         run.update(3), twin.update(3)
-        if operator.send("set_knobs", knobs={name: value}, for_=3, run=name).outcome == "refused":
+        if operator.send("set_knobs", knobs={name: value}, for_=3, force=True, run=name).outcome == "refused":
             refused.add(name)
         run.update(3), twin.update(3, **({} if name in refused else {name: value}))
         assert name in refused or (operator.outcome().step, operator.outcome().knobs) == (3, {name: value})
         run.update(2), twin.update(2)
         assert run.weights == twin.weights, name
+        assert (run.weights == untouched.weights) == (name in refused or (kind, name) in INERT), name
         run.hook.close()
     assert refused == REFUSED.get(kind, set())
 

@@ -19,6 +19,8 @@ class Part:
     names: str
     ending: list[Entry]
     left: list[Override]
+    cleared: list[Override]  # of each that ends, the part that was named
+    notes: list[str]
 
 
 def names_knobs(run: Run, text: str | None) -> bool:
@@ -30,7 +32,7 @@ def names_knobs(run: Run, text: str | None) -> bool:
 
 def divide(run: Run, command: Clear, request: str) -> Part:
     """What is left of an override gets a new id, so that no checkpoint can bring the cleared part back."""
-    names, ending, left = words.names_meant(command.override), [], []
+    names, ending, left, notes = words.names_meant(command.override), [], [], []
     for entry in run.live.values():
         override, changed = entry.override, words.names_in(entry.override)
         if not changed & names:
@@ -43,14 +45,15 @@ def divide(run: Run, command: Clear, request: str) -> Part:
                 raise Refused(cause, f"Edit that line of the signal file, or {whole}.")
             if override.leaving:
                 raise Refused(cause, f"Wait for that ramp to end, or {whole}.")
-            if command.over is not None:
-                raise Refused(cause, f"Leave --over out, or {whole} --over {command.over}.")
             keys = (override_id(request, override.id, attempt) for attempt in count())
             key = next(key for key in keys if key not in run.live and key not in run.record.ended)
             left.append(replace(words.without(override, names), id=key, not_before=0))
+            whose = ", which the script's hook.clear() will not end" * (override.maker == "script")
+            notes.append(f"{left[-1].text} goes on, as override {key}{whose}")
     if not ending:
         raise Refused(f"no override changes {' or '.join(sorted(names))}", "lrctl status lists them.")
-    return Part(", ".join(sorted(names)), ending, left)
+    cleared = [words.only(entry.override, names) for entry in ending]
+    return Part(", ".join(sorted(names)), ending, left, cleared, notes)
 
 
 def give_up(run: Run, now: float) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from lrd._steering import stack
 from lrd._steering.knobs import values, words
 from lrd.daemon.core.run import Run
-from lrd.protocol import Change, KnobStatus, KnobValue, Override
+from lrd.protocol import Change, KnobFacts, KnobStatus, KnobValue, Override
 
 
 def statuses(run: Run, taken: Sequence[Override]) -> list[KnobStatus]:
@@ -18,6 +18,12 @@ def statuses(run: Run, taken: Sequence[Override]) -> list[KnobStatus]:
         for override in stack.in_force(taken, facts.step - (not knob.early), run.live_links)
         if knob.name in words.knobs_in(override)
     }
+    acting = values.KnobStack(taken, facts.step - 1, run.live_links)
+
+    def by_group(knob: KnobFacts) -> tuple[float | None, ...]:
+        each = acting.values(knob, facts.step - 1, values.spread(knob, len(facts.groups)))
+        return tuple(each) if len(set(each) - {None}) > 1 else ()
+
     return [
         KnobStatus(
             name=knob.name,
@@ -31,6 +37,7 @@ def statuses(run: Run, taken: Sequence[Override]) -> list[KnobStatus]:
             beneath=knob.beneath,
             override=top.id if top else None,
             problem=knob.obstacle,
+            groups=by_group(knob),
         )
         for knob in facts.knobs
     ]
