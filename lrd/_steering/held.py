@@ -75,10 +75,9 @@ class HeldOverrides:
                     taken, order=override.order, restacked=override.restacked, reason=override.reason
                 )
             elif override.id not in self._ended:
-                starts = override.leaving and override.start is None
-                self._take(
-                    ramp_back.taken(override, before, step + waits) if starts else override, step, waits
-                )
+                if override.leaving and override.start is None:
+                    override = ramp_back.taken(override, before, step + waits, words.same_part)
+                self._take(override, step, waits)
 
     def obey(self, call: Call, step: int) -> None:
         """Make a change that the training process asked for.

@@ -7,13 +7,12 @@ The rate goes from what the stack gives with them to what it gives without. Fadi
 do: halfway out of `set 1e-6` and `scale 1000`, the rate would be 250 times the schedule's.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from lrd._errors import Refused
 from lrd._steering import stack
-from lrd._steering.knobs import words
 from lrd._steering.stack import Rates
 from lrd._text import plain
 from lrd.protocol import Override
@@ -45,10 +44,13 @@ def carrying(ramp: Override, ended: Iterable[Override], kept: Iterable[Override]
     return ramp
 
 
-def taken(ramp: Override, held: Mapping[str, Override], step: int) -> Override:
+def taken(
+    ramp: Override, held: Mapping[str, Override], step: int, part: Callable[[Override, Override], Override]
+) -> Override:
     """With the trainer's own versions of what it carries.
 
     After a rollback, the ramp starts again. What began after the checkpoint is then simply gone.
+    `part` cuts an own version down to what the ramp carries of it, as after `clear lr --over 100`.
     """
     own = {override.id: override for override in unpacked(held.values(), step)}
     found: dict[str, Override] = {}
@@ -56,7 +58,7 @@ def taken(ramp: Override, held: Mapping[str, Override], step: int) -> Override:
     def collect(overrides: Iterable[Override]) -> None:
         for override in overrides:
             if override.id in own:
-                found[override.id] = words.only(own[override.id], words.names_in(override))
+                found[override.id] = part(own[override.id], override)
             else:  # an earlier ramp that the checkpoint has not seen may carry something that it has
                 collect(override.leaving)
 

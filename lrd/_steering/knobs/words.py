@@ -147,6 +147,10 @@ def only(override: Override, names: Collection[str]) -> Override:
     return without(override, others) if others and not override.leaving else override
 
 
+def same_part(whole: Override, part: Override) -> Override:
+    return only(whole, names_in(part))
+
+
 def is_rest_of(override: Override, whole: Override) -> bool:
     """Whether its knobs go on from `whole`, of which a part was cleared."""
     is_alike = (override.start, override.knob_verb) == (whole.start, whole.knob_verb)

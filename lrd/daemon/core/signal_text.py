@@ -29,6 +29,7 @@ _CLOSED = re.compile(r"\}\s*(#.*)?$")
 _LONG_DASH = re.compile("^[\u2013\u2014]-?(?=[A-Za-z])")  # what an editor's autocorrect makes of `--`
 _BAD_BYTE = re.compile("[\udc80-\udcff]")  # what `decode` leaves of a byte that is not text
 _VALUED = {"--at", "--then", "--over", "--shape", "--for", "--group", "--reason", "--to"}
+_OWN_ACTIONS = ("save", *protocol.BUILT_IN_ACTIONS)
 _FLAGS = {"--force", "--dry-run"}
 _IN_JSON = ' Write a knob as {"knobs": {"weight_decay": 0.05}}.'
 _AS_KNOB = "Write a knob as `weight_decay = 0.05`."
@@ -123,7 +124,7 @@ def _from_words(content: str, run: str | None = None) -> protocol.AnyTimed:
         raise Refused(
             f"{command} has no meaning in a file", "Delete a line, or the file, to end its override."
         )
-    if command in ("save", "do", *protocol.BUILT_IN_ACTIONS):
+    if command in ("do", *_OWN_ACTIONS):
         raise Refused(
             f"{command} acts once, and a line holds for as long as it is there",
             "Touch RUN.save or RUN.stop in the signals folder, add --then to a line, or use lrctl.",
@@ -198,6 +199,8 @@ def _options(words: list[str]) -> tuple[list[str], dict[str, Any]]:
 
 
 def _request(kind: type[protocol.AnyTimed], fields: dict[str, Any]) -> protocol.AnyTimed:
+    if isinstance(then := fields.get("then"), str) and then.lower().partition(" ")[0] in _OWN_ACTIONS:
+        fields["then"] = then.lower()  # a script's own actions keep their letter case
     try:
         request = msgspec.convert({"schedule": {}, **fields}, kind)
         protocol.encode(request)  # JSON escapes can spell text that UTF-8 cannot hold

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from lrd import Refused
+from lrd.daemon.core.signal_text import parse
 from scenarios.knobs.rigs import UNTOUCHED, Probed
 
 
@@ -346,6 +347,11 @@ def test_a_bad_line_keeps_the_whole_file_out(run, operator, line, words):
     operator.write(f"0.25\n{line}\n")
     assert words in operator.status().problems[0]
     assert run.update(2) == UNTOUCHED
+
+
+def test_lrds_own_actions_may_be_in_capitals_and_the_scripts_keep_theirs():
+    lines = parse('set aux=2 --for 5 --then Save\n{"lr": 1, "for": 5, "then": "STOP"}\n1 --for 5 --then Eval')
+    assert [line.draft.then.name for line in lines] == ["save", "stop", "Eval"]
 
 
 def test_a_file_outranks_a_command_for_that_knob_alone(run, operator):
