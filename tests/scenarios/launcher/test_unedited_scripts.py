@@ -1,20 +1,15 @@
 """Each kind of script, under the real `lrctl run`: left alone, steered, and resumed."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support.daemon import BIN
+from scenarios.launcher.starting import ACCELERATE, LAUNCHER, TORCHRUN, succeed
 
 pytestmark = [pytest.mark.trainers, pytest.mark.timeout(900)]
 SCRIPT = Path(__file__).with_name("unedited.py")
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"]
 
 
 @pytest.mark.parametrize(
@@ -33,14 +28,11 @@ ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--nu
 )
 def test_a_script_is_steered_through_a_resume(daemon, tmp_path, start, words, ranks, announced):
     kinds = [word for word in words if word != "--spawn"]
-    environment = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "PATH": f"{BIN}:{os.environ['PATH']}"}
 
     def train():
-        command = [BIN / "lrctl", "run", "--", *start, SCRIPT, folder, *words]
-        result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        assert all(f"attached to {what}" in result.stderr for what in announced), result.stderr
-        assert "found nothing" not in result.stderr
+        said = succeed([*LAUNCHER, *start, SCRIPT, folder, *words])
+        assert all(f"attached to {what}" in said for what in announced), said
+        assert "found nothing" not in said
         return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
 
     (folder := tmp_path / "job").mkdir()
