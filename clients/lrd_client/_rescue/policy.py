@@ -249,7 +249,8 @@ class Policy:
         rise = trial.before - base if math.isfinite(trial.before) else 3 * usual.margin
         limit = base + max(usual.margin / 2, rise / 3)
         finite = [loss for loss in losses if math.isfinite(loss)]
-        if sum(loss <= limit for loss in finite) < 0.8 * len(losses):
+        do_well = sum(loss <= limit for loss in finite) >= 0.8 * len(losses)
+        if not (do_well or (len(finite) == len(losses) and self._rate_is_suspect())):
             return self._accept_data(trial, finite)
         self.marks.drop_after(trial.restored.step)
         self._non_finite = 0
@@ -258,6 +259,14 @@ class Policy:
             Resume(f"the restored weights {well}, so training goes on from them"),
             *self._strike(step - trial.restored.step),
         ]
+
+    def _rate_is_suspect(self) -> bool:
+        """The trouble is back at a rate far above any that the run has borne.
+
+        With each cut the harm gets smaller, until a few noisy losses cannot tell it from new data. To accept
+        it as that would end the cuts, and leave the run at a harmful rate for good.
+        """
+        return self.memory.strikes > 0 and 0 < 2 * self.memory.sound_rate < self._rate
 
     def _accept_data(self, trial: _Trial, finite: list[float]) -> list[Order]:
         memory, usual = self.memory, trial.restored.usual

@@ -104,6 +104,20 @@ def test_slow_harm_after_a_rewind_does_not_become_usual():
     assert world.damage < 0.3
 
 
+def test_hard_batches_in_a_trial_do_not_end_the_cuts_of_a_rate_that_is_far_too_high():
+    world = World(lambda step, factor: (step >= 500 and factor > 0.1) * factor).run_to(500)
+    world.rate, world.data = 16, lambda step: world.policy.withholds and world.factor == 0.5
+    assert world.run_to(1000).factors == [0.5, 0.25, 0.125, 0.0625]
+    assert (world.policy.memory.new_data, world.damage) == ((), 0)
+
+
+def test_data_that_changes_under_too_high_a_rate_is_accepted_once_the_rate_is_sound():
+    world = World(lambda step, factor: step >= 500 and factor > 0.25, lambda step: 2 * (step >= 515))
+    world.run_to(500).rate = 8
+    assert world.run_to(1000).factors == [0.5, 0.25]
+    assert (len(world.policy.memory.new_data), world.damage) == (1, 0)
+
+
 def test_troubles_far_apart_cut_nothing():
     world = World(lambda step, factor: 5 * (step in (500, 1000, 1500))).run_to(1800)
     assert (len(world.all(Rewind)), world.factors) == (3, [])
