@@ -1,6 +1,6 @@
-"""The held-out losses in docs/rescue.md: `python tests/benchmarks/rescue.py [--model llama] [--seeds 3]`.
+"""The held-out losses in docs/rescue.md: `python tests/benchmarks/rescue.py [--model llama] [--seeds 3 4 5]`.
 
-Each seed takes about two minutes. The exit status is 1 if a median misses its limit. With `--healthy` it
+Each seed takes about three minutes. The exit status is 1 if a median misses its limit. With `--healthy` it
 lists which of health.py's real runs would be rewound.
 """
 

@@ -6,6 +6,7 @@ from typing import Protocol, assert_never
 
 from lrd._errors import LrdError
 from lrd._health.detector import Alarm, Detector
+from lrd._steering import stack
 from lrd.protocol import Action, Call, Mend, Override
 from lrd_client._actions.runner import Actions
 from lrd_client._daemon.board import Board
@@ -50,6 +51,13 @@ class Effects:
     @property
     def holds_cut(self) -> bool:
         return any(override.maker == "rescue" for override in self._host.overrides)
+
+    def hidden_cut(self, step: int) -> policy.Hidden:
+        """At the update just made, which all ranks know alike. Any cut lies beneath a file's lines."""
+        acting = [o for o in self._host.overrides if o.via == "socket" and stack.acts(o, step - 1)]
+        cuts = [stack.height(o) for o in acting if o.maker == "rescue"]
+        above = [o for o in acting if cuts and o.kind != "scale" and stack.height(o) > max(cuts)]
+        return None if not above else "wholly" if any(o.group is None for o in above) else "partly"
 
     def take(self, step: int, keep: Sequence[int] | set[int], *, late: bool = False) -> None:
         """`late` says that the next forward pass has been made, as it has when a session starts."""

@@ -17,7 +17,7 @@ Trouble is ten non-finite updates in a row, a few losses in a row far above the 
 import math
 from dataclasses import dataclass, field
 from statistics import fmean, median
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -80,6 +80,7 @@ class GiveUp(NamedTuple):
 
 
 Order: TypeAlias = Keep | Rewind | Resume | Scale | NonFinite | GiveUp
+Hidden: TypeAlias = Literal["partly", "wholly"] | None  # by a later `set`, in some groups or in all
 
 
 class Memory(Struct, omit_defaults=True):
@@ -115,6 +116,7 @@ class Policy:
     def __init__(self, snapshots: int, every: int, memory: Memory | None = None) -> None:
         self.marks, self.memory = Marks(snapshots, every), memory or Memory()
         self.is_over = False
+        self.cut_is_hidden: Hidden = None
         self._trial: _Trial | None = None
         self._stale = 0
         self._calm = 0  # the last step with a loss near the usual
@@ -295,6 +297,8 @@ class Policy:
         memory.soon_until = memory.clock + max(_SOON, 3 * lost)
         if memory.strikes == 1:
             return []
+        if self.cut_is_hidden == "wholly":  # so it is the rate that somebody set that is to be halved
+            self.lose_cut()
         stays = memory.eased or (memory.factor < 1 and memory.ease_at is None)
         memory.ease_at = None if stays else memory.clock + _CALM
         memory.factor, memory.eased = memory.factor / 2, False
@@ -304,6 +308,8 @@ class Policy:
         memory, usual = self.memory, self.memory.usual
         if memory.ease_at is None or memory.clock < memory.ease_at:
             return []
+        if self.cut_is_hidden:
+            return []  # the eased cut would lie on top, and lower the rate that somebody set
         if usual.smooth > usual.level + usual.noise:
             return []
         if memory.sound_rate and 2 * self._rate > max(0.75 * memory.harmful_rate, 1.5 * memory.sound_rate):

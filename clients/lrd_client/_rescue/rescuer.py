@@ -263,6 +263,7 @@ class Rescuer:
             return bool(due)
         if policy.memory.factor < 1 and not self._replays and not effects.holds_cut:
             policy.lose_cut()
+        policy.cut_is_hidden = effects.hidden_cut(step) if policy.memory.factor < 1 else None
         orders: list[Order] = [] if policy.marks and self._given.automatic else policy.keep(step)
         for reading in readings:
             orders += policy.decide(step, reading, moved=not passes)

@@ -167,3 +167,23 @@ def test_it_keeps_no_optimizer_alive():
     gc.collect()
     assert optimizer() is None
     assert "closed" in repr(hook)
+
+
+def cut_twice(**options):
+    run = Patient(corrupt=[70, 95, 120, 400, 425], **options).train_to(145)
+    assert run.hook.lr == 0.0025
+    return run
+
+
+@pytest.mark.parametrize("group", [None, 0])
+def test_easing_a_cut_never_lowers_a_rate_that_was_set_since(group):
+    run = cut_twice(build=lambda weights: adamw([{"params": weights[:2]}, {"params": weights[2:]}]))
+    run.hook.set(0.004, group=group, duration=120)
+    assert {run.train_to(step).hook.lr for step in range(146, 266)} == {0.004}
+    assert run.train_to(390).hook.lr == 0.01
+
+
+def test_trouble_at_a_rate_that_was_set_over_a_cut_halves_that_rate():
+    run = cut_twice()
+    run.hook.set(0.004)
+    assert run.train_to(470).hook.lr == 0.002
