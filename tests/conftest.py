@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ import pytest
 from support.daemon import Daemon
 
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell starts its background jobs with Ctrl-C ignored, and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Scripts that the tests start use `support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])

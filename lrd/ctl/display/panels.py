@@ -101,7 +101,9 @@ def _row(step: int, what: Event | tuple[int, Mark]) -> list[Text | str]:
         symbol, colour = _LANDMARKS[what.event]
         return [Text(f"  {symbol}", colour), f"step {step:,}", render.word(what.event), what.message or ""]
     number, mark = what
-    rates = f"{rate_text(mark.previous_lr)} -> {rate_text(mark.lr)}"
+    rates = rate_text(mark.lr)
+    if mark.lr != mark.previous_lr:  # a knob's change leaves it as it was
+        rates = f"{rate_text(mark.previous_lr)} -> {rates}"
     return [Text(f"  {number}", "bold magenta"), f"step {step:,}", rates, render.label(mark)]
 
 

@@ -35,9 +35,11 @@ def test_a_knob_shows_wherever_the_rate_does(stopped_daemon, terminal):  # noqa:
     assert [listed["depth"][key] for key in ("value", "source", "min", "max")] == [4, "script", 1, None]
     assert "weight_decay 0.2 from socket; by group: 0.2, 0, 0.1" in lrctl("status").stdout
     assert "weight_decay 0.1 -> 0.2" in lrctl("history").stdout
-    terminal("lrctl", "watch", size=(140, 30)).shows(
+    screen = terminal("lrctl", "watch", size=(140, 30)).shows(
         "weight_decay 0.2 from socket", "set noisy=true weight_decay=0.2"
     )
+    assert "5.00e-01 -> 5.00e-01" not in screen
+    assert "5.00e-01  set noisy" in screen
     assert until(lambda: complete("lrctl set wei")) == ["weight_decay="]
     assert until(lambda: complete("lrctl clear aux n")) == ["noisy"]
 
