@@ -3,7 +3,7 @@
 from lrd._health.detector import Alarm
 
 
-def explained(alarm: Alarm, run: str | None = None) -> str:
+def explained(alarm: Alarm, run: str | None = None, *, rescued: bool = False) -> str:
     """The alarm's numbers, and the command to try next. Without a run, it is about a log."""
     which = f" --run {run}" if run else ""
     lower, resume = (
@@ -13,6 +13,8 @@ def explained(alarm: Alarm, run: str | None = None) -> str:
     match alarm.event:
         case "spike":
             advice = f"Most spikes heal. If they keep coming, try `lrctl scale 0.8{which}`"
+        case "diverged" | "non_finite" if rescued:  # its weights are not lost, and a cut would add to its own
+            advice = f"Rescue is on, and `lrctl history{which}` shows what it does"
         case "diverged":
             advice = f"Try {lower}. If that does not help, {resume}"
         case "non_finite":

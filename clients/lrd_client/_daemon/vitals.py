@@ -43,6 +43,7 @@ class Vitals:
         self.name = ""  # the run's, as the daemon knows it
         self.stall_after: float | None = None
         self.silent = False  # on all ranks but the first
+        self.rescued = False  # by itself, which changes the advice
         self.waiting = deque[Any]()  # step, loss, norm, step, ...: tuples would feed the garbage collector
         self.backlog = 0  # how much may wait
         self.latest: dict[str, float] = {}
@@ -120,9 +121,8 @@ class Vitals:
     def _tell(self, alarm: Alarm) -> None:
         found = list(self.verdict[1])
         if not self.silent:
-            found.append(
-                announce(self.name, alarm.step, alarm.event, explained(alarm, self.name), alarm.ends)
-            )
+            message = explained(alarm, self.name, rescued=self.rescued)
+            found.append(announce(self.name, alarm.step, alarm.event, message, alarm.ends))
         if len(found) > _KEPT:  # a spike matters least
             found.remove(next((old for old in found[:-10] if old.event == "spike"), found[0]))
         self.verdict = self._detector.health, tuple(found)

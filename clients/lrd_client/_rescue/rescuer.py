@@ -103,6 +103,7 @@ class Rescuer:
             log.warning("the checkpoint's rescue state cannot be read (%s), so it starts anew", error)
             state = _Saved(Memory())
         self._host, self._replays, self._cut_waits = host, replay is not None, state.cut_waits
+        host.board.vitals.rescued = self._given.automatic
         self._policy = Policy(self._given.snapshots, self._given.every, state.memory)
         self._effects = Effects(host, self._snapshots, self._actions, self._rest_averages)
         self._started = self._is_checked = self._skipping = False

@@ -187,3 +187,10 @@ def test_trouble_at_a_rate_that_was_set_over_a_cut_halves_that_rate():
     run = cut_twice()
     run.hook.set(0.004)
     assert run.train_to(470).hook.lr == 0.002
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_weights_that_it_protects_are_not_said_to_be_lost(automatic, capsys):
+    Patient(nan=range(30, 45), rescue={"automatic": automatic}).train_to(45).hook.close()
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "non_finite at" in line)
+    assert ("Rescue is on" in line, "probably lost" in line) == (automatic, not automatic)
