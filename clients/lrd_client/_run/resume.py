@@ -98,6 +98,9 @@ def resume(
         state = _forgotten(present, options.start_step or 0)
         opening.loaded_zero = options.chain is None and not any(checked_rates(members.param_groups))
         return replace(state, lineage=None, seed=seed, elapsed=0.0, peak=0.0, health=None), opening
+    if saved is None and counter is None and attaching:
+        # Muon keeps no count, but the AdamW beside it does. Within a load, that one may not be loaded yet.
+        counter = next(filter(None, (own_counter(member.holder()) for member in members)), None)
     if saved is None or saved.lineage is None:
         state = _without_record(options, present, saved, counter, loaded)
         opening.weights_only = state.lineage is None and state.step > 0

@@ -1,5 +1,6 @@
 """Several optimizers are one run: one step count, one history, one thread, one state."""
 
+import copy
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -244,3 +245,21 @@ def test_torchs_muon_with_adamw_matches_rates_written_by_hand(daemon):
         update(layer, optimizers), update(twin, by_hand)
         assert all(map(torch.equal, layer.parameters(), twin.parameters()))
     assert hook.step_count == 5
+
+
+def test_a_checkpoint_without_lrd_takes_the_step_of_the_optimizer_that_counts(caplog):
+    weights = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    optimizers = [torch.optim.SGD(weights[:1], lr=0.1, momentum=0.9), torch.optim.AdamW(weights[1:])]
+    for _ in range(3):
+        sum(weights).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    with attach(optimizers) as hook:
+        assert hook.step_count == 3
+        assert "step 3 (the optimizer's own counter)" in caplog.text
+        checkpoint = copy.deepcopy([optimizer.state_dict() for optimizer in optimizers])
+        for optimizer in optimizers:
+            optimizer.step()
+        for optimizer, state in zip(optimizers, checkpoint, strict=True):
+            optimizer.load_state_dict(state)
+        assert hook.step_count == 3  # AdamW still counted 4 when the first of them was loaded
