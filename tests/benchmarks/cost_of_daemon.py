@@ -9,8 +9,8 @@ from pathlib import Path
 from cost_of_commands import confirmed_set
 from measuring import medians, paced_trainer, private_daemon, show, verdict
 
-from support.crowd import Crowd
 from support.daemon import megabytes
+from support.daemons.crowd import Crowd
 from support.waiting import until
 
 SECONDS = 30  # the daemon's period of writing every run's curve

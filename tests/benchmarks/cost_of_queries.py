@@ -14,8 +14,8 @@ from msgspec import Raw
 
 from lrd import Refused, protocol
 from support.daemon import lrctl
-from support.months import fill
-from support.wired import WiredDaemon
+from support.daemons.months import fill
+from support.daemons.wired import WiredDaemon
 
 RUNS, EVENTS = 10_000, 100_000
 QUESTIONS = {

@@ -15,7 +15,17 @@ import pytest
 
 from lrd import Control, Refused, Unreachable
 from support.daemon import freeze
-from support.nursery import MARKS, RATE, SAVE_AFTER, SAVED_AT, STEP, UPDATES, ForkedDaemon, Nursery, gauge
+from support.daemons.nursery import (
+    MARKS,
+    RATE,
+    SAVE_AFTER,
+    SAVED_AT,
+    STEP,
+    UPDATES,
+    ForkedDaemon,
+    Nursery,
+    gauge,
+)
 from support.waiting import until
 
 

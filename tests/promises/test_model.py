@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from lrd import protocol
 from lrd.chain import Chain, Exponential
-from support.cluster import Cluster
+from support.daemons.cluster import Cluster
 from support.trainer import Trainer
 
 CHAIN = Chain([Exponential(gamma=0.99)], lr=1.0)

@@ -15,7 +15,7 @@ from itertools import count
 import pytest
 import structlog
 
-from support.cluster import Cluster
+from support.daemons.cluster import Cluster
 
 FAULTS_A_LIFE = 100  # then a new job begins on new daemons, so that no journal grows all day
 

@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from lrd import protocol
-from support.crowd import Crowd
 from support.daemon import megabytes
+from support.daemons.crowd import Crowd
 from support.trainer import Trainer, churn
 from support.waiting import until
 

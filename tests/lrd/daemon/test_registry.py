@@ -4,7 +4,7 @@ import pytest
 
 from lrd.daemon.registry import Registry
 from lrd.daemon.store.journal import Journal
-from support.pure import NOW, Steered
+from support.daemons.pure import NOW, Steered
 
 
 @pytest.fixture

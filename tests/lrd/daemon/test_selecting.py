@@ -4,8 +4,8 @@ from lrd import Refused
 from lrd.daemon.core.run import Record, Run
 from lrd.daemon.registry import Registry
 from lrd.daemon.store.journal import Journal
-from support.crowd import facts
-from support.pure import NOW
+from support.daemons.crowd import facts
+from support.daemons.pure import NOW
 
 
 def test_looking_means_the_one_running_run_but_a_change_does_not_guess():

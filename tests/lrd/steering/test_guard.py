@@ -1,7 +1,7 @@
 import pytest
 
 from lrd._steering.guard import offenders
-from support.pure import override
+from support.daemons.pure import override
 
 
 def ended(*acting, fresh=(), ratios=(1.0,)):

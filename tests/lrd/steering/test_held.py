@@ -1,7 +1,7 @@
 import pytest
 
 from lrd._steering.held import HeldOverrides
-from support.pure import baseline, override
+from support.daemons.pure import baseline, override
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 
 from lrd._steering.plan import Plan
 from lrd.chain import Constant, File, Plateau, Socket, Warmup
-from support.pure import baseline, override
+from support.daemons.pure import baseline, override
 
 
 def rate(plan, step):

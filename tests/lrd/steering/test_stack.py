@@ -5,7 +5,7 @@ import pytest
 from lrd._steering import stack
 from lrd.chain._door import SHAPES
 from lrd.protocol import Shape
-from support.pure import override
+from support.daemons.pure import override
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ import pytest
 
 from lrd import protocol
 from lrd.daemon.core import tickets
-from support.cluster import Cluster
+from support.daemons.cluster import Cluster
 
 
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
-    monkeypatch.setattr("support.cluster.Link.await_agenda", lambda link, *_: link.wake(), raising=False)
+    monkeypatch.setattr(
+        "support.daemons.cluster.Link.await_agenda", lambda link, *_: link.wake(), raising=False
+    )
     with Cluster.within(tmp_path, monkeypatch, hosts=1) as cluster:
         yield cluster
 

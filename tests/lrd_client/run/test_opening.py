@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 from lrd import Refused
 from lrd.chain import Chain, Cosine, Warmup
 from lrd_client import EMA, attach
-from support.cluster import Cluster
+from support.daemons.cluster import Cluster
 from support.trainer import Trainer, weight
 
 ORDERS = ["attach, load", "load, attach"]

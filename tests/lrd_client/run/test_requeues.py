@@ -5,7 +5,7 @@ import time
 import pytest
 from torch.optim import lr_scheduler
 
-from support.cluster import Cluster
+from support.daemons.cluster import Cluster
 
 
 @pytest.fixture
@@ -226,7 +226,7 @@ def test_a_remote_trainer_is_asked_before_its_resume_becomes_a_fork(cluster, sta
         a.trainers.admit_waiting()
         a.trainers.publish()
 
-    monkeypatch.setattr("support.cluster.Link.wait_for_answer", wait_for_answer)
+    monkeypatch.setattr("support.daemons.cluster.Link.wait_for_answer", wait_for_answer)
     job = start(a, checkpoint)
     assert (job.name == "train", job.rates) == ((False, [0.1]) if answers else (True, [0.1 * 0.1]))
 

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from scenarios.actions.loop import Loop
-from support.nursery import ForkedDaemon, Nursery
+from support.daemons.nursery import ForkedDaemon, Nursery
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,8 @@ import torch
 from lrd import Refused
 from lrd.chain import Chain, Exponential
 from lrd_client import attach
+from scenarios.optimizers.pair import Pair
 from support.daemon import lrctl
-from support.several import Pair
 from support.trainer import Trainer, measured_step, receive, weight
 from support.waiting import until
 

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from lrd import protocol
-from support.crowd import Crowd, facts
 from support.daemon import lrctl
+from support.daemons.crowd import Crowd, facts
 from support.paths import ROOT
 from support.service import free_address, lrd, needs
 from support.trainer import Trainer

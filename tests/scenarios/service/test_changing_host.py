@@ -6,8 +6,8 @@ import pytest
 
 from lrd import Control, Unreachable
 from support.daemon import Daemon, lrctl
+from support.daemons.sick_host import SickHost
 from support.service import new_key
-from support.sick_host import SickHost
 from support.trainer import Trainer
 from support.waiting import until
 

@@ -13,8 +13,8 @@ import pytest
 
 from lrd import Control
 from support.daemon import BIN, Daemon, lrctl
+from support.daemons.sick_host import SickHost
 from support.service import lrd, run, unprivileged
-from support.sick_host import SickHost
 from support.trainer import Trainer
 from support.waiting import until
 

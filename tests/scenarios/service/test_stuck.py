@@ -10,7 +10,7 @@ import termios
 import pytest
 
 from support.daemon import BIN, lrctl
-from support.sick_host import SickHost
+from support.daemons.sick_host import SickHost
 from support.trainer import Trainer
 from support.waiting import until
 

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from lrd.daemon.core import views
-from support.wired import WiredConnection, WiredDaemon
+from support.daemons.wired import WiredConnection, WiredDaemon
 
 
 class Wired(WiredDaemon):

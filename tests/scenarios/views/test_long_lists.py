@@ -8,7 +8,7 @@ import pytest
 import zmq
 
 from support.daemon import lrctl
-from support.months import fill
+from support.daemons.months import fill
 from support.trainer import Trainer
 
 RUNS, EVENTS = 450, 5000

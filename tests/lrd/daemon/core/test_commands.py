@@ -4,7 +4,7 @@ import pytest
 
 from lrd import Refused, protocol
 from lrd.daemon.core import commands
-from support.pure import NOW, Steered
+from support.daemons.pure import NOW, Steered
 
 
 @pytest.fixture

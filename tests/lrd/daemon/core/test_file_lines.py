@@ -5,7 +5,7 @@ from lrd._text import decode
 from lrd.daemon.core import views
 from lrd.daemon.core.file_lines import put_in_force
 from lrd.daemon.core.signal_text import parse
-from support.pure import NOW, Steered
+from support.daemons.pure import NOW, Steered
 
 
 @pytest.fixture

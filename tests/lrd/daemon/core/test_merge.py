@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from lrd._steering import endings, stack
 from lrd.daemon.core.merge import Knowledge, merge
-from support.pure import override
+from support.daemons.pure import override
 
 
 def side(*overrides, lines=(), ended=()):

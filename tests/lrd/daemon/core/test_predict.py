@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from lrd.chain import Constant, File, Plateau, Socket, Warmup
-from support.pure import Steered
+from support.daemons.pure import Steered
 
 COMMANDS = [
     ("set", {"lr": 0.75}),

@@ -3,7 +3,7 @@ import pytest
 from lrd import Refused, protocol
 from lrd.daemon.core import reports
 from lrd.daemon.core.run import Record, Run
-from support.pure import NOW, Steered
+from support.daemons.pure import NOW, Steered
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from lrd import Refused
 from lrd.chain import Warmup
 from lrd.daemon.core import file_lines, signal_text
-from support.pure import NOW, Steered
+from support.daemons.pure import NOW, Steered
 
 
 @pytest.fixture

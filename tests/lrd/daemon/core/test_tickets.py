@@ -2,7 +2,7 @@ import pytest
 
 from lrd.chain import Constant, File, Socket, Warmup
 from lrd.daemon.core import tickets
-from support.pure import Steered
+from support.daemons.pure import Steered
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from lrd import protocol
 from lrd.daemon.core import views
 from lrd.protocol import Process
 from lrd_client._hook import _open
+from support.daemons.wired import WiredConnection, WiredDaemon
 from support.trainer import Trainer
-from support.wired import WiredConnection, WiredDaemon
 
 
 class Host(WiredDaemon):

@@ -16,7 +16,9 @@ class SickHost:
     def __init__(self, folder):
         folder.mkdir()
         self._folder = folder
-        (folder / "sitecustomize.py").write_text(f"import support.sick_host as s; s.install({str(folder)!r})")
+        (folder / "sitecustomize.py").write_text(
+            f"import support.daemons.sick_host as s; s.install({str(folder)!r})"
+        )
         self.environment = {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
         self.recover()
         self.set_clock(0)

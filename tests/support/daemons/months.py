@@ -7,7 +7,7 @@ from lrd.daemon.core.run import Record, Run
 from lrd.daemon.store.home import JOURNAL_NAME
 from lrd.daemon.store.journal import Journal
 from lrd.protocol import Change, Drop, Override
-from support.crowd import facts
+from support.daemons.crowd import facts
 
 
 def fill(home, runs, events, *, one_name=False, days_ago=1):
