@@ -312,8 +312,8 @@ class Policy:
             return []  # the eased cut would lie on top, and lower the rate that somebody set
         if usual.smooth > usual.level + usual.noise:
             return []
-        if memory.sound_rate and 2 * self._rate > max(0.75 * memory.harmful_rate, 1.5 * memory.sound_rate):
-            return []  # the run has never borne that rate, and has just come to harm at it
+        if memory.sound_rate and 2 * self._rate > max(memory.harmful_rate / 4, 1.5 * memory.sound_rate):
+            return []  # the run has never borne that rate, and has just come to harm near it
         memory.factor, memory.eased, memory.strikes = min(memory.factor * 2, 1.0), True, 1
         memory.ease_at = None if memory.factor == 1 else memory.clock + _CALM
         memory.soon_until = max(memory.soon_until, memory.clock + _SOON)

@@ -92,8 +92,10 @@ def test_a_cut_is_not_eased_to_a_rate_that_only_ever_did_harm():
     world = World(lambda step, factor: 500 <= step < 1000 and factor > 0.2).run_to(500)
     world.rate = 20
     assert world.run_to(1000).factors == [0.5, 0.25, 0.125]
+    world.rate = 7  # a schedule that decays must not be undone by easing
+    assert world.run_to(1200).factor == 0.125
     world.rate = 1
-    assert world.run_to(1200).factor == 1
+    assert world.run_to(1400).factor == 1
 
 
 def test_slow_harm_after_a_rewind_does_not_become_usual():
