@@ -99,7 +99,7 @@ class Reporter:
         self._pulse.sent()
 
     def gather(self) -> None:
-        """While there is no daemon, keep the curve small, and still docket a stall."""
+        """While there is no daemon, keep the curve small, and still notice a stall."""
         self._feel(self._board.last[0] + 1)
         self._board.samples.collect(self._board.last)
 

@@ -11,7 +11,7 @@ from support.paths import ROOT
 from support.torchrun import torchrun
 
 EXAMPLES = ROOT / "clients" / "examples"
-SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.DOTALL)
+SNIPPETS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/attach/frameworks.md").read_text(), re.DOTALL)
 
 pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore:::lightning", "ignore:'pin_memory'")]
 

@@ -83,7 +83,7 @@ def test_the_protocol_page_names_every_key_of_the_answers():
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text("README")] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in text("README")] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
