@@ -5,6 +5,7 @@ from one that the checkpoint has yet to get.
 """
 
 from collections.abc import Mapping
+from itertools import compress, islice
 from typing import TypeAlias
 
 # Oldest first. The value is 1 for an override that came through a resume, and else 0.
@@ -21,7 +22,9 @@ def joined(*parts: Mapping[str, int]) -> Endings:
     """
     endings: Endings = {}
     for part in parts:
-        endings |= {key: 1 if kind or endings.get(key) else 0 for key, kind in part.items()}
+        endings |= part
+    for part in parts:
+        endings |= dict.fromkeys(_resumed(part), 1)
     return trimmed(endings)
 
 
@@ -33,5 +36,13 @@ def trimmed(endings: Endings) -> Endings:
     """
     if len(endings) <= KEPT:
         return endings
-    oldest = {key for kind in (0, 1) for key in [k for k in endings if endings[k] == kind][:-KEPT]}
-    return {key: kind for key, kind in endings.items() if key not in oldest}
+    resumed, kept = _resumed(endings), endings.copy()
+    others = (key for key, kind in endings.items() if not kind)
+    for key in (*resumed[:-KEPT], *islice(others, max(0, len(endings) - len(resumed) - KEPT))):
+        del kept[key]
+    return kept
+
+
+def _resumed(endings: Mapping[str, int]) -> list[str]:
+    # Every command comes by here, on the training thread too. A loop in Python would add a millisecond.
+    return list(compress(endings, endings.values()))
