@@ -16,7 +16,6 @@ from lrd._net.endpoint import Endpoint
 from lrd._net.requester import Answered, Requester
 from lrd._records.pages import Sieve, wants_run
 from lrd._steering.knobs import words
-from lrd._steering.timing import with_zone
 from lrd._text import non_negative, number, plain, quoted, read_rate
 from lrd.protocol import Reply
 
@@ -276,6 +275,8 @@ def _fill(command: protocol.Command, options: Mapping[str, Any]) -> float | None
     """Put the caller's keywords into `command`, and return the time-out if one was given."""
     put_keywords(command, options)
     if isinstance(at := options.get("at"), str):
+        from lrd._steering.timing import with_zone  # here, as it takes 3 ms of every `lrctl` to load
+
         setattr(command, "at", with_zone(at, time.time()))  # noqa: B010
     command.utc_offset = time.localtime().tm_gmtoff
     command.id = command.id or os.urandom(12).hex()

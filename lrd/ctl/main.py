@@ -1,5 +1,7 @@
 """The `lrctl` command. Each subcommand's module loads on demand, so `lrctl set` starts quickly."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -114,3 +116,5 @@ def main() -> None:
       lrctl status
       lrctl clear
     """
+    # On its way out Python would search every loaded module for garbage, for a tenth of a command's time.
+    atexit.register(gc.freeze)
