@@ -116,7 +116,9 @@ class Agreement:
         return self.missing != before
 
     def propose(self, content: bytes) -> None:
-        data, key = b"%d %s" % (self._fitting_window(), content), self._next
+        data = b"%d %s" % (self._fitting_window(), content)
+        # The reader may have passed the next key, and deleted it. It would then look unwritten.
+        key = self._next + (self._ahead is not None)
         while self._store.compare_set(str(key), "", data) != data:
             key += 1  # a faster rank has been there
         self._proposed = key, data

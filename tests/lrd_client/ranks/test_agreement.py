@@ -57,6 +57,17 @@ def test_every_rank_reads_each_proposal_in_the_same_window(rank_group, store, mo
     assert store.num_keys() < 40
 
 
+def test_a_proposal_avoids_the_window_that_rank_0s_reader_has_passed_and_deleted(rank_group, monkeypatch):
+    monkeypatch.setattr("lrd_client._ranks.agreement._CROWD", 2)
+    leader, other = seated(rank_group, 2)
+    for rank in other, leader:
+        for _ in range(14):
+            rank.sync()
+        rank._ahead.result()  # the last key of the first block
+    leader.propose(b"news")
+    assert [[rank.sync(), rank.sync()] for rank in (leader, other)] == [[None, b"news"]] * 2
+
+
 def test_a_rank_that_begins_at_another_step_is_missing(rank_group):
     assert seated(rank_group, 3, steps=[5, 5, 0])[0].missing == (2,)
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -50,7 +51,8 @@ def knows_its_pace(control):
 def test_they_succeed(daemon, tmp_path):
     (tmp_path / "train.csv").write_text("step,loss\n1,2.5\n")
     (tmp_path / "trainer_state.json").write_text('{"log_history": [{"step": 1, "loss": 2.5}]}')
-    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+    noon = f"LOCAL{time.gmtime().tm_hour - 12:+}"  # so that `stop --at 23:10` is always far ahead
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TZ": noon}
     shell = partial(subprocess.run, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
     run = Run()
     run.during(lambda: until(lambda: knows_its_pace(daemon.control)))
@@ -59,6 +61,8 @@ def test_they_succeed(daemon, tmp_path):
             waits = line.startswith("lrctl wait")  # for what may never happen to this run, so it may time out
             result = run.during(partial(shell, line.split("#")[0] + " --timeout 0.3" if waits else line))
             assert result.returncode in ((0, 3) if waits else (0,)), (page, line, result.stderr)
+        # A file that was removed counts as gone only after a moment, and would outrank the next page.
+        run.during(lambda: until(lambda: all(o.via != "file" for o in daemon.control.status().overrides)))
 
 
 def test_the_importers_commands_work_on_that_pages_own_configs(tmp_path):
