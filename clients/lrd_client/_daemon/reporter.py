@@ -81,7 +81,7 @@ class Reporter:
         is_news, self._agenda_told = agenda.serial != self._agenda_told, agenda.serial
         changes = self._board.standing.committed.after(self._told)
         self._told = changes[-1].id if changes else self._told
-        points = tuple(self._board.samples.collect(self._board.last))
+        points = tuple(self._board.samples.collect(self._board.last, final=leaving is not None))
         facts = self._facts()
         return Report(
             facts=facts,

@@ -71,6 +71,7 @@ def test_the_norm_is_recorded_and_clipping_is_as_without_the_callback(daemon):
     fit(plain, gradient_clip_val=1.0)
     trainer = fit(watched, LrdCallback(run="lit"), gradient_clip_val=1.0)
     assert watched.net.weight.item() == plain.net.weight.item() != 0
+    assert state_of(daemon, "lit") == "finished"
     assert daemon.control._curve("lit").points[0].metrics == {"grad_norm": pytest.approx(38**0.5)}
     assert "clip_grad_by_norm" not in vars(trainer.precision_plugin)
 

@@ -59,9 +59,9 @@ def test_every_update_records_the_loss_and_the_trainers_own_norm(daemon):
         LrdCallback(run="hf"), lr=0.0, logging_steps=500, gradient_accumulation_steps=2, max_grad_norm=1
     )
     run.train()
-    recorded = [point for point in daemon.control._curve("hf").points if point.loss is not None]
-    assert len(recorded) >= 5  # of 6 updates; the last two may share a point
-    assert {point.loss for point in recorded} == {9.0}
+    assert state_of(daemon, "hf") == "finished"
+    points = daemon.control._curve("hf").points
+    assert [(point.step, point.loss) for point in points] == [(step, 9.0) for step in range(6)]
     assert daemon.control.status("hf").metrics == {"loss": 9.0, "grad_norm": pytest.approx(38**0.5)}
     assert "training_step" not in vars(run.trainer)
 

@@ -76,6 +76,14 @@ def test_a_divergence_shows_everywhere_and_a_rollback_ends_it(daemon, tmp_path):
     assert daemon.control.status("train").health == "ok"
 
 
+def test_each_row_of_the_curve_has_the_loss_of_its_own_update(daemon):
+    run = record(Trainer(), [5.0, 4.0, 3.0])
+    daemon.control.status("train")  # which makes the trainer report
+    record(run, [2.0, 1.0])
+    rows = csv.DictReader(io.StringIO(lrctl("curve").stdout))
+    assert [(int(row["step"]), float(row["loss"])) for row in rows] == list(enumerate([5, 4, 3, 2, 1]))
+
+
 def test_what_happened_while_no_daemon_ran_is_noted_once(stopped_daemon):
     first = record(Trainer(), [*CALM, 7.9, *CALM[-100:]])
     checkpoint = first.save()
