@@ -77,6 +77,8 @@ class LrdCallback(BaseCallback, _Callback):
         self._index = None if optimizer is None else count(optimizer, "optimizer", least=0)
         self._log_name = "lrd/lr" if optimizer is None else f"lrd/lr-{self._index}"
         self._steps_seen = 0
+        self._losses: list[torch.Tensor] = []  # of the batches of an update that is not yet made
+        self._global_step = 0
         self._log_due = False
         self._held_back: list[tuple[Any, str, int]] = []  # a LearningRateMonitor, its name for a group
         self._wrapped: list[tuple[object, str]] = []
@@ -106,6 +108,7 @@ class LrdCallback(BaseCallback, _Callback):
         hook._show_step_of("Lightning", lambda: trainer.global_step)
         self._clipping = clipping.under_lightning(hook, trainer)
         self._steps_seen, self._log_due, self._held_back = hook.step_count, False, []
+        self._losses, self._global_step = [], all_steps
         if steered == 1 and clips_plainly(plugin := trainer.precision_plugin):  # several clip in parts
             self._wrap(plugin, "clip_grad_by_norm", partial(self._clip, plugin, optimizers[0]))
         for other in _callbacks(trainer):
@@ -124,10 +127,7 @@ class LrdCallback(BaseCallback, _Callback):
             return
         if self._clipping is not None:
             self._clipping.take_out()
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            batches = trainer.accumulate_grad_batches  # Lightning has divided the loss by this
-            hook.record_loss(loss if batches == 1 else loss.detach() * batches)
+        self._record(trainer, hook, outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
         self._log_due = self._log_due or trainer._logger_connector.should_update_logs
         if hook.step_count != self._steps_seen:
             self._steps_seen = hook.step_count
@@ -204,6 +204,17 @@ class LrdCallback(BaseCallback, _Callback):
         if callable(original := getattr(other, method, None)):
             setattr(other, method, partial(wrapper, original))
             self._wrapped.append((other, method))
+
+    def _record(self, trainer: Trainer, hook: Hook, loss: Any) -> None:
+        """The losses of accumulated batches wait for their update, so that all land on its step."""
+        batches = trainer.accumulate_grad_batches  # Lightning has divided the loss by this
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._losses.append(loss if batches == 1 else loss.detach() * batches)
+        # `global_step` also counts an update that GradScaler skips, so NaN is not held back.
+        if batches == 1 or trainer.global_step != self._global_step:
+            for waiting in self._losses:
+                hook.record_loss(waiting)
+            self._losses, self._global_step = [], trainer.global_step
 
     def _clip(
         self, plugin: Any, ours: Any, clip: Callable[..., None], optimizer: Any, clip_val: float

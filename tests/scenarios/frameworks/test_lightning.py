@@ -86,6 +86,17 @@ def test_status_has_lightnings_step_and_the_curve_has_the_undivided_loss(daemon)
     assert {point.loss for point in daemon.control._curve("lit").points} - {None} == {9.0}
 
 
+def test_accumulated_losses_go_with_the_update_that_they_make(daemon):
+    class Counting(Module):
+        def training_step(self, batch, index):
+            return super().training_step(batch, index) * 0 + index
+
+    fit(Counting(), LrdCallback(run="lit"), batches=5, accumulate_grad_batches=2, max_epochs=1)
+    assert state_of(daemon, "lit") == "finished"
+    points = daemon.control._curve("lit").points
+    assert [(p.step, p.loss, p.highest_loss) for p in points] == [(0, 0.5, 1), (1, 2.5, 3), (2, 4, 4)]
+
+
 def test_the_trainer_gives_the_lengths_unless_the_user_does():
     def drops(callback):  # 7 batches make 4 updates
         rates = rates_of(callback, batches=7, accumulate_grad_batches=2, max_epochs=2)
