@@ -29,6 +29,7 @@ class Panel:
         self.in_groups = GroupKnobs(members)
         self.is_idle = True
         self.acting = _NONE  # in the present plan
+        self._saved = _NONE  # acted in the update before a resume
         self.turns_each_update = False  # a declared knob is in a ramp
         self._members = members
         self._declared: dict[str, tuple[KnobFacts, list[Knob[Any]]]] = {}
@@ -51,6 +52,7 @@ class Panel:
         self._overrides, self.acting, self._planned, self.in_groups.used = overrides, _NONE, -1, {}
         self.in_groups.survey()
         self.is_idle = not any(map(words.knobs_in, overrides.held.values()))
+        self._saved = self._stack_at(step - 1) if step else _NONE
         self.turn(step)
         self._before_turn = {}
 
@@ -100,7 +102,8 @@ class Panel:
         held = self._overrides.held
         was_idle, self.is_idle = self.is_idle, not any(map(words.knobs_in, held.values()))
         if step != self._planned:
-            self._planned, self._before_plan = step, self.in_groups.used
+            self._before_plan = self._as_saved(step - 1) if self._planned < 0 else self.in_groups.used
+            self._planned = step
         if was_idle and self.is_idle:
             return
         self.is_idle = False  # until `turn` has put the declared knobs back
@@ -152,6 +155,12 @@ class Panel:
     def _stack_at(self, step: int) -> KnobStack:
         baseline, held = self._overrides.baseline, self._overrides.held.values()
         return KnobStack(_localised(held, baseline.localised), step, baseline.live_links)
+
+    def _as_saved(self, step: int) -> dict[str, tuple[Values, Values]]:
+        """What `in_groups.used` was in the update at `step`, which came before the checkpoint."""
+        known = self.in_groups.known
+        beneath = {name: self.in_groups.beneath(name) for name in self._saved.names if name in known}
+        return {name: (own, self._saved.values(known[name], step, own)) for name, own in beneath.items()}
 
     def _set(self, name: str, acting: KnobStack, step: int) -> None:
         facts, knobs = self._declared[name]

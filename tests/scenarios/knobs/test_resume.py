@@ -117,6 +117,18 @@ def test_a_run_that_has_stopped_takes_a_knob_for_its_resume(daemon):
     assert Probed().load(checkpoint).update(2) == UNTOUCHED | {"aux": 2, "decays": [0.2, 0, 0.1]}
 
 
+def test_a_knob_cleared_while_the_run_is_down_is_told_with_the_value_that_it_had(daemon, caplog):
+    run = Probed()
+    run.update()
+    run.send(daemon.control.set, knobs={"weight_decay": 0.05})
+    assert run.series("decay", 2)[-1] == 0.05
+    checkpoint = run.save()
+    run.hook.close()
+    daemon.control.clear(run="train")
+    assert Probed().load(checkpoint).series("decay", 1) == [0.1]
+    assert "weight_decay 0.05 -> 0.1" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [
