@@ -126,6 +126,7 @@ def test_a_rewind_by_hand_is_confirmed_also_in_a_pause(daemon):
     assert same(run.train_to(36).weights(), weights[30])
     reply = daemon.control.rewind(steps=1, request_id="first")
     assert (reply.outcome, reply.step, reply.to_step) == ("done", 36, 30)
+    assert not any("steps back" in note for note in reply.notes)
 
     daemon.control.pause(wait=False)
     until(lambda: "pause" in [action.name for action in run.hook._session.connection.snapshot.actions])
@@ -136,6 +137,7 @@ def test_a_rewind_by_hand_is_confirmed_also_in_a_pause(daemon):
         daemon.control.unpause()
         paused.result()
     assert (answer.returncode, json.loads(answer.stdout)["to_step"]) == (0, 20)
+    assert "only 16 steps back, not 100" in json.loads(answer.stdout)["notes"][0]
     assert same(run.weights(), weights[20])
     with pytest.raises(lrd.Refused, match="--steps"):
         daemon.control.rewind(steps=-1)

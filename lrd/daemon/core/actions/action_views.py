@@ -59,7 +59,9 @@ def final_reply(run: Run, report: ActionReport) -> Reply:
     ranks = run.record.facts.ranks
     message = f"{action.text} done at step {report.step:,}" + f" on {ranks} ranks" * (ranks > 1)
     if report.to_step is not None:
-        reply = replace(reply, to_step=report.to_step)
+        back = report.step - report.to_step
+        short = f"warning: that is only {back:,} steps back, not {action.steps:,}: no snapshot is older"
+        reply = replace(reply, to_step=report.to_step, notes=(short,) * (back < action.steps))
         message += f": the weights are those of step {report.to_step:,} again"
     elif action.name == "pause":
         message += f". To go on: lrctl unpause --run {run.name}"
