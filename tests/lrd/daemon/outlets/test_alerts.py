@@ -101,6 +101,23 @@ def test_a_notice_says_what_happened_where_and_what_to_try(home):
     assert "loss not finite" in unknown.body
 
 
+@pytest.mark.parametrize(
+    ("health", "ending", "severity"),
+    [
+        ("ok", "has finished", "success"),
+        ("diverged", "has finished in trouble", "failure"),
+        ("non_finite", "has finished in trouble", "failure"),
+    ],
+)
+def test_a_run_that_ends_in_trouble_is_no_success(health, ending, severity):
+    desk = Desk()
+    record = desk.run().record
+    record.state, record.facts = "finished", replace(record.facts, health=health)
+    desk.happen("finished")
+    (told,) = desk.told
+    assert (told.title, told.severity) == (f"gpt on node7 {ending} at step 12,040", severity)
+
+
 def test_a_reason_stays_text():
     desk, reason = (
         Desk(events="applied"),
