@@ -2,117 +2,122 @@
 
 import math
 import time
-from collections import defaultdict, deque
+from bisect import bisect_right
+from collections import deque
 from typing import TypeAlias
 
 from lrd._records.points import thin, width_for
 from lrd.protocol import Point
 
 Update: TypeAlias = tuple[int, list[float], list[float]]  # step, the rates beneath, the rates used
-_Values: TypeAlias = defaultdict[str, list[float]]
 
 _POINTS_PER_RUN = 512
 _LEAD_SECONDS = 60.0
-_BEGUN = None  # in the stream: the first update of a stretch has been made
+
+
+class _Series:
+    """One name's values that are in no point yet, each with the step of its update.
+
+    A name `leads` if the script records it before the update that it is about.
+    """
+
+    def __init__(self, *, leads: bool) -> None:
+        self.lag = 0 if leads else 1
+        self.steps: list[int] = []
+        self.values: list[float] = []
+
+    def take(self, through: float) -> list[float]:
+        count = bisect_right(self.steps, through)
+        taken = self.values[:count]
+        del self.steps[:count], self.values[:count]
+        return taken
 
 
 class Samples:
     """The training thread appends to `stream`. The background thread calls `collect` and `sent`.
 
-    The stream holds bare losses, other values each after its name, and only the updates that begin and end
-    each stretch. Keeping an object for every update would feed the garbage collector, whose full passes stop
-    a process for a tenth of a second.
-
-    A value between two stretches belongs to the later one if its name "leads", and else to the earlier.
-    A name leads if it was first recorded before the first update.
+    For each `record`, the stream holds the step of the coming update, a bare loss, and other values each
+    after its name. Of the updates it holds only the one that ends each stretch. Keeping an object for every
+    update would feed the garbage collector, whose full passes stop a process for a tenth of a second.
     """
 
     def __init__(self, kept: bool = True) -> None:
-        self.stream: deque[float | str | Update | None] = deque(maxlen=2**18 * kept)
-        self._ends: int | None = None  # the last step of the stretch under way; the training thread's
-
+        self.stream: deque[int | float | str | Update] = deque(maxlen=2**18 * kept)
+        self._series: dict[str, _Series] = {}
+        self._coming = 0  # the last step that `record` put in the stream
+        self._first = math.inf  # the step of the first update
         self._reached = -1  # the step of the last point
+        self._single: Update | None = None  # the last point's update, if it stands for no other
         self._unsent: list[Point] = []
-        self._leads: dict[str, bool] = {}
-        self._updated = False
-        self._ended: Update | None = None  # the update that ended a stretch, until the next one begins
-        self._values: _Values = defaultdict(list)
-        self._early: _Values = defaultdict(list)  # of a stretch that has not begun
-        self._early_since = 0.0
+        self._early_since: float | None = None  # since when values have waited for their update
 
-    def mark(self, update: Update) -> int:
-        """Note an update that begins or ends a stretch. Returns the step of the next that does."""
-        step = update[0]
-        if self._ends is None:
-            self.stream.append(_BEGUN)
-            self._ends = step | (width_for(step, _POINTS_PER_RUN) - 1)
-        if step < self._ends:
-            return self._ends
+    def end_stretch(self, update: Update) -> int:
+        """Returns the step that ends the next stretch."""
         self.stream.append(update)
-        self._ends = None
-        return step + 1
+        following = update[0] + 1
+        return following | (width_for(following, _POINTS_PER_RUN) - 1)
 
     def collect(self, last: Update, *, final: bool = False) -> list[Point]:
         """The points not yet sent, up to the `last` update. After a `final` call, no update will come."""
-        name = "loss"
-        for sample in [self.stream.popleft() for _ in range(len(self.stream))]:
-            if sample is _BEGUN:
-                self._begin_stretch()
-            elif isinstance(sample, tuple):
-                self._ended = sample
-            elif isinstance(sample, str):
-                name = sample
-            else:
-                self._take(name, sample)
-                name = "loss"
-        if self._ended and self._ended[0] > last[0]:  # the training thread has moved on since
-            last = self._ended
-        if last[2] and last[0] >= self._reached:
-            if final or self._has_waited_in_vain():
-                self._admit_early()
-            self._add(last)
+        ends = self._drain()
+        if last[2] and not (ends and ends[-1][0] >= last[0]):  # the training thread may have moved on
+            ends.append(last)
+        # A value may come after its point has left. The daemon merges two points of one step with equal
+        # weights, so only a point of a single update can be added to. Otherwise the next point gets it.
+        for update in (self._single, *ends) if self._single else ends:
+            if update[0] > self._reached or update is self._single:
+                self._add(update, update[0])
+        if ends and (final or self._has_waited_in_vain()):
+            self._add(ends[-1], math.inf)
         self._unsent = thin(self._unsent, 2 * _POINTS_PER_RUN)
         return self._unsent
 
     def sent(self) -> None:
         self._unsent = []
 
-    def _take(self, name: str, value: float) -> None:
-        if self._leads.setdefault(name, not self._updated) and (self._ended or not self._updated):
-            if not self._early:
-                self._early_since = time.monotonic()
-            self._early[name].append(value)
-        else:
-            self._values[name].append(value)
-
-    def _begin_stretch(self) -> None:
-        if self._ended:
-            self._add(self._ended)
-        self._ended, self._updated = None, True
-        self._admit_early()
+    def _drain(self) -> list[Update]:
+        """Sort the stream's values into their series. Returns its updates."""
+        ends, name = [], "loss"
+        for sample in [self.stream.popleft() for _ in range(len(self.stream))]:
+            if isinstance(sample, float):
+                if (series := self._series.get(name)) is None:
+                    series = self._series[name] = _Series(leads=self._coming <= self._first)
+                series.steps.append(self._coming - series.lag)
+                series.values.append(sample)
+                name = "loss"
+            elif isinstance(sample, int):
+                self._coming = sample
+            elif isinstance(sample, str):
+                name = sample
+            else:
+                self._first = min(self._first, sample[0])
+                ends.append(sample)
+        return ends
 
     def _has_waited_in_vain(self) -> bool:
-        """The update may never come, as when GradScaler skips them all for NaN."""
-        is_finite = math.isfinite(sum(self._early.get("loss", ())))
-        return not is_finite or time.monotonic() - self._early_since > _LEAD_SECONDS
+        """The next update may never come, as when GradScaler skips them all for NaN."""
+        if not any(series.steps for series in self._series.values()):
+            self._early_since = None
+        elif self._early_since is None:
+            self._early_since = time.monotonic()
+        return self._early_since is not None and time.monotonic() - self._early_since > _LEAD_SECONDS
 
-    def _admit_early(self) -> None:
-        for name, values in self._early.items():
-            self._values[name] += values
-        self._early.clear()
-
-    def _add(self, update: Update) -> None:
+    def _add(self, update: Update, through: float) -> None:
         step, scheduled, rates = update
-        if step <= self._reached and not self._values:
+        taken = {name: values for name, series in self._series.items() if (values := series.take(through))}
+        if step > self._reached:
+            is_single = step in (self._reached + 1, self._first)
+            self._reached, self._single, self._early_since = step, update if is_single else None, None
+        elif not taken:
             return
-        losses = self._values.pop("loss", [])
+        losses = taken.pop("loss", [])
         finite = _finite(losses)
-        metrics = {name: _mean(known) for name, values in self._values.items() if (known := _finite(values))}
+        metrics = {name: _mean(known) for name, values in taken.items() if (known := _finite(values))}
         mean, highest = _mean(finite) if finite else None, max(finite, default=None)
-        self._values.clear()
-        self._reached = step
         self._unsent.append(
-            Point(step, max(rates), max(scheduled), mean, highest, len(finite) < len(losses), metrics)
+            Point(
+                self._reached, max(rates), max(scheduled), mean, highest, len(finite) < len(losses), metrics
+            )
         )
 
 

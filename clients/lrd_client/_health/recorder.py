@@ -34,6 +34,7 @@ class Recorder:
     def _take_arrived(self, step: int) -> None:
         vitals = self.vitals
         for sent_at, values in self._transit.arrived(step):
+            self.board.samples.stream.append(sent_at)
             for pair in values.items():
                 self.board.samples.stream.extend(pair)
             vitals.waiting.extend((sent_at, values.pop("loss", None), values.pop("grad_norm", None)))

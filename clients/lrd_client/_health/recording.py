@@ -43,9 +43,9 @@ class Recording:
         if others or type(loss) is not float or (type(grad_norm) is not float and grad_norm is not None):
             return recorder.take(stepper.step, loss, grad_norm, others)
         # The short way, for plain floats. It must stay in step with `Recorder._take_arrived`.
-        recorder.board.samples.stream.extend((loss,) if grad_norm is None else (loss, "grad_norm", grad_norm))
-        vitals = recorder.vitals
-        vitals.waiting.extend((stepper.step, loss, grad_norm))
+        step, stream, vitals = stepper.step, recorder.board.samples.stream, recorder.vitals
+        stream.extend((step, loss) if grad_norm is None else (step, loss, "grad_norm", grad_norm))
+        vitals.waiting.extend((step, loss, grad_norm))
         if len(vitals.waiting) > vitals.backlog:
             vitals.catch_up()
         return None

@@ -60,7 +60,7 @@ class Stepper:
     def begin(self, session: Session) -> None:
         self._session, self._board = session, session.board
         self.step = session.board.last[0] + 1
-        self._mark_at, self._under_way = 0, _NOTHING
+        self._stretch_ends, self._under_way = 0, _NOTHING
         self.turns.end()
         self._inspection.stop()
         self._inspection.begin(session, self.step)
@@ -118,10 +118,9 @@ class Stepper:
             self._tripwire = None
         # `_count`, written out: a call would add a tenth to the hook's cost.
         self._under_way = _NOTHING
-        update = (step, writer.beneath, writer.rates)
-        if step >= self._mark_at:
-            self._mark_at = self._board.samples.mark(update)
-        self._board.last = update
+        self._board.last = update = (step, writer.beneath, writer.rates)
+        if step >= self._stretch_ends:
+            self._stretch_ends = self._board.samples.end_stretch(update)
         self.step = step + 1
         return None
 
@@ -234,10 +233,9 @@ class Stepper:
         board, step, planner = self._board, self.step, self.planner
         previous = board.last[2]
         self.turns.end()
-        update = (step, *planner.gathered(step))
-        if step >= self._mark_at:
-            self._mark_at = board.samples.mark(update)
-        board.last = update  # only now, or the update before would lose its values to this one
+        board.last = update = (step, *planner.gathered(step))
+        if step >= self._stretch_ends:
+            self._stretch_ends = board.samples.end_stretch(update)
         self.step = step + 1
         self._inspection.close(step)
         if planner.is_new or self._session.is_stale:

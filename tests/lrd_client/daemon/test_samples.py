@@ -20,7 +20,7 @@ def losses(points):
 
 def curve(steps, before, after, looks=lambda: False):
     """The points of a loop that records its step under some names before each update, and others after."""
-    samples, points, last, mark_at = Samples(), [], (-1, [], []), 0
+    samples, points, last, stretch_ends = Samples(), [], (-1, [], []), 0
 
     def look(final=False):
         if final or looks():
@@ -29,17 +29,18 @@ def curve(steps, before, after, looks=lambda: False):
 
     for step in range(steps):
         for name in before:
-            samples.stream.extend((name, float(step)))
+            samples.stream.extend((step, name, float(step)))
             look()
-        if step >= mark_at:
-            mark_at = samples.mark(update(step))
-        look()  # the update is in the stream, and not yet on the board
         last = update(step)
+        look()  # the update is on the board, and not yet in the stream
+        if step >= stretch_ends:
+            stretch_ends = samples.end_stretch(last)
         look()
         for name in after:
-            samples.stream.extend((name, float(step)))
+            samples.stream.extend((step + 1, name, float(step)))
             look()
     look(final=True)
+    assert [point.step for point in points] == sorted(point.step for point in points)
     return thin(points, len(points))
 
 
@@ -51,12 +52,12 @@ SIDES = pytest.mark.parametrize(
 
 
 @SIDES
-@pytest.mark.parametrize("often", [0, 0.1, 0.5, 1])
-def test_each_step_has_its_own_values(before, after, often):
+@pytest.mark.parametrize(("steps", "often"), [(200, 0), (200, 0.1), (200, 0.5), (1100, 1)])
+def test_each_step_has_its_own_values(before, after, steps, often):
     chance = random.Random(0)
-    points = curve(200, before, after, lambda: chance.random() < often)
+    points = curve(steps, before, after, lambda: chance.random() < often)
     assert [(point.step, point.loss, point.metrics) for point in points] == [
-        (step, step, {"grad_norm": step}) for step in range(200)
+        (step, step, {"grad_norm": step}) for step in range(steps)
     ]
 
 
@@ -70,36 +71,56 @@ def test_a_stretch_has_the_values_of_its_own_steps(before, after):
         first = point.step + 1
 
 
+@SIDES
+def test_a_look_within_a_stretch_loses_no_value_and_moves_only_a_late_one(before, after):
+    chance, first = random.Random(0), 0
+    for point in curve(2100, before, after, lambda: chance.random() < 0.05):
+        late = "loss" in after
+        if point.loss is not None:
+            assert point.step - late <= point.highest_loss <= point.step
+            assert point.loss == (first + point.highest_loss) / 2 or late
+            first = point.highest_loss + 1
+    assert first == 2100
+
+
 def test_the_first_loss_after_a_resume_is_not_given_to_the_checkpoints_last_step():
     samples = Samples()
-    samples.stream.append(2.0)
+    samples.stream.extend((10, 2.0))
     samples.collect(update(9))
-    samples.mark(update(10))
+    samples.end_stretch(update(10))
     assert losses(samples.collect(update(10))) == [(9, None), (10, 2.0)]
+
+
+def test_a_value_that_comes_late_from_a_device_goes_with_its_update():
+    samples = Samples()
+    for step in range(4):
+        samples.end_stretch(update(step))
+        samples.stream.extend((step, step - 1.0) if step else ())  # recorded after the update before
+        samples.collect(update(step))
+    assert losses(samples.collect(update(3))) == [(0, 0.0), (1, 1.0), (2, 2.0), (3, None)]
 
 
 def test_a_loss_waits_for_a_slow_update(monkeypatch):
     samples, now = Samples(), time.monotonic()
-    for step in range(3):
-        samples.stream.append(float(step))
-        for _ in range(30):
+    for step, loss in enumerate([5.0, 4.0, math.nan, 2.0]):
+        samples.stream.extend((step, loss))
+        for _ in range(40):
             now += 1
             monkeypatch.setattr(time, "monotonic", lambda now=now: now)
             samples.collect(update(step - 1) if step else (-1, [], []))
-        samples.mark(update(step))
-    assert losses(samples.collect(update(2))) == [(0, 0.0), (1, 1.0), (2, 2.0)]
+        samples.end_stretch(update(step))
+    points = samples.collect(update(3))
+    assert losses(points) == [(0, 5.0), (1, 4.0), (2, None), (3, 2.0)]
+    assert [point.step for point in points if point.non_finite] == [2]
 
 
-@pytest.mark.parametrize(
-    ("loss", "seconds", "final"), [(math.nan, 0, False), (3.0, 61, False), (3.0, 0, True)]
-)
-def test_a_loss_whose_update_never_comes_is_still_shown(monkeypatch, loss, seconds, final):
+@pytest.mark.parametrize(("seconds", "final"), [(61, False), (0, True)])
+def test_a_loss_whose_update_never_comes_is_still_shown(monkeypatch, seconds, final):
     samples = Samples()
-    samples.stream.append(1.0)
-    samples.mark(update(0))
-    samples.stream.append(loss)
+    samples.stream.extend((0, 1.0))
+    samples.end_stretch(update(0))
+    samples.stream.extend((1, math.nan))
     samples.collect(update(0))
     later = time.monotonic() + seconds
     monkeypatch.setattr(time, "monotonic", lambda: later)
-    (point,) = samples.collect(update(0), final=final)
-    assert point.non_finite if math.isnan(loss) else point.highest_loss == loss
+    assert [point.non_finite for point in samples.collect(update(0), final=final)] == [True]
