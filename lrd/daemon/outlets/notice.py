@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from lrd._text import plain, rate_text
 from lrd.daemon.core import health
 from lrd.daemon.core.run import News, Record
-from lrd.protocol import Event, Health
+from lrd.protocol import Event
 
 Severity = Literal["info", "success", "warning", "failure"]  # Apprise's names, from the least grave
 
@@ -76,7 +76,7 @@ class Origin:
 def about(news: News, record: Record, host: str | None, origin: Origin) -> Notice:
     """`host` is the trainer's, if that is known."""
     event, facts = news.event, record.facts
-    wording = _wording(event, health.of(record))
+    wording = _wording(event, record)
     where = f" on {_inert(host)}" if host else ""
     when = "" if event.step is None else f" at step {event.step:,}"
     loss, lr = facts.metrics.get("loss"), max(facts.lrs, default=None)
@@ -124,7 +124,9 @@ def joined(notices: Sequence[Notice]) -> Notice:
     return Notice(f"{first.title}, and {len(others):,} more", body, first.severity, first.fields)
 
 
-def _wording(event: Event, state: Health) -> _Wording:
+def _wording(event: Event, record: Record) -> _Wording:
+    # The detector forgives a few NaN, since good losses may follow. After the run's end none will.
+    state = "non_finite" if record.facts.metrics.get("loss", 0) is None else health.of(record)
     if event.event == "finished" and state in ("diverged", "non_finite"):
         return _Wording("has finished in trouble", "failure", f"It {_WORDINGS[state].verb}.", "history")
     if event.event in _WORDINGS:

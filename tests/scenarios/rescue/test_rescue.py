@@ -121,6 +121,8 @@ def test_a_rewind_by_hand_is_confirmed_also_in_a_pause(daemon):
     weights = {step: run.train_to(step).weights() for step in (20, 30)}
     run.train_to(35).hook.run_actions()
     until(lambda: daemon.control.status().step == 35)
+    assert not daemon.control.rewind(steps=15, dry_run=True).notes
+    assert "only 15 steps back, not 16" in daemon.control.rewind(steps=16, dry_run=True).notes[0]
     daemon.control.rewind(steps=1, wait=False, request_id="first")
     until(lambda: run.hook._session.connection.snapshot.actions)
     assert same(run.train_to(36).weights(), weights[30])

@@ -59,9 +59,7 @@ def final_reply(run: Run, report: ActionReport) -> Reply:
     ranks = run.record.facts.ranks
     message = f"{action.text} done at step {report.step:,}" + f" on {ranks} ranks" * (ranks > 1)
     if report.to_step is not None:
-        back = report.step - report.to_step
-        short = f"warning: that is only {back:,} steps back, not {action.steps:,}: no snapshot is older"
-        reply = replace(reply, to_step=report.to_step, notes=(short,) * (back < action.steps))
+        reply = replace(reply, to_step=report.to_step, notes=_short(action, report.step - report.to_step))
         message += f": the weights are those of step {report.to_step:,} again"
     elif action.name == "pause":
         message += f". To go on: lrctl unpause --run {run.name}"
@@ -91,7 +89,9 @@ def forgotten_reply(run: Run, action: Action) -> Reply:
 def dry_run(run: Run, action: Action) -> Reply:
     step = run.record.facts.step + action.delay if action.at is None else action.at
     message = f"dry run: the script can {action.text}, and would at step {step:,}. Nothing changed."
-    notes = _past_the_end(run, step)
+    notes, facts = _past_the_end(run, step), run.record.facts
+    if action.name == "rewind" and facts.snapshots and step == facts.step:
+        notes += _short(action, step - facts.snapshots[0])
     return Reply("dry_run", run.name, None, step, message=message, notes=notes, action=action.name)
 
 
@@ -178,3 +178,9 @@ def _past_the_end(run: Run, step: int) -> tuple[str, ...]:
     if facts.total_steps is None or not facts.step <= facts.total_steps < step:
         return ()
     return (f"warning: the run ends after {facts.total_steps:,} steps, before step {step:,}",)
+
+
+def _short(rewind: Action, back: int) -> tuple[str, ...]:
+    if back >= rewind.steps:
+        return ()
+    return (f"warning: the oldest snapshot is only {back:,} steps back, not {rewind.steps:,}",)

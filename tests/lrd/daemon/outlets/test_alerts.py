@@ -102,17 +102,18 @@ def test_a_notice_says_what_happened_where_and_what_to_try(home):
 
 
 @pytest.mark.parametrize(
-    ("health", "ending", "severity"),
+    ("health", "loss", "ending", "severity"),
     [
-        ("ok", "has finished", "success"),
-        ("diverged", "has finished in trouble", "failure"),
-        ("non_finite", "has finished in trouble", "failure"),
+        ("ok", 2.0, "has finished", "success"),
+        ("ok", None, "has finished in trouble", "failure"),
+        ("diverged", 8.0, "has finished in trouble", "failure"),
+        ("non_finite", 2.0, "has finished in trouble", "failure"),
     ],
 )
-def test_a_run_that_ends_in_trouble_is_no_success(health, ending, severity):
+def test_a_run_that_ends_in_trouble_is_no_success(health, loss, ending, severity):
     desk = Desk()
     record = desk.run().record
-    record.state, record.facts = "finished", replace(record.facts, health=health)
+    record.state, record.facts = "finished", replace(record.facts, health=health, metrics={"loss": loss})
     desk.happen("finished")
     (told,) = desk.told
     assert (told.title, told.severity) == (f"gpt on node7 {ending} at step 12,040", severity)
