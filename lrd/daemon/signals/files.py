@@ -214,9 +214,10 @@ class SignalFiles:
                 self.scan(run)
 
     def _take_reading(self, run: Run, followed: _Followed, reading: Reading) -> None:
-        """An editor may remove a file for a moment while it saves, so a missing file must settle first.
+        """An editor may remove or empty a file for a moment while it saves, so such a file must settle first.
 
-        A run that is starting cannot wait for that.
+        A run that is starting cannot wait for that, and goes by the file's age. No other does, since a file
+        that is being emptied may still show its old time.
         """
         if self._followed.get(run) is not followed:
             return
@@ -226,8 +227,8 @@ class SignalFiles:
                 # A checkpoint remembers lines whose window has ended, so that they do not start again.
                 # This file has only just appeared, so the same line in it is a new request.
                 record.lines = {key: id_ for key, id_ in record.lines.items() if id_ in run.live}
-            old = time.time() - reading.modified > SETTLE_SECONDS
-            at_rest = sighting is None and old and (followed.starting or reading.stamp is not None)
+            old = time.time() - reading.modified > SETTLE_SECONDS and not reading.torn
+            at_rest = sighting is None and old and followed.starting
             sighting = followed.sighting = _Sighting(reading, clock + SETTLE_SECONDS * (not at_rest))
         if reading.exposure != followed.exposure:
             followed.exposure = reading.exposure

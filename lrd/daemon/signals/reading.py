@@ -38,6 +38,7 @@ class Reading:
     digest: str | None = None
     owner: int | None = None
     trouble: tuple[str, str] | None = None  # why it cannot be read: cause and remedy
+    torn: bool = field(default=False, compare=False)  # written to as it was read, so `modified` is too early
     lookalike: str | None = field(default=None, compare=False)  # a file that was probably meant to be it
     exposure: str | None = field(default=None, compare=False)  # a warning, if others can write it
 
@@ -65,7 +66,8 @@ def _read(path: str) -> Reading:
         trouble = error if isinstance(error, Refused) else Refused(str(error))
     else:
         digest = hashlib.blake2b(data, digest_size=12).hexdigest()
-        return Reading(data, status.st_mtime, f"{digest}/{status.st_mtime_ns}", digest, status.st_uid)
+        stamp, torn = f"{digest}/{status.st_mtime_ns}", len(data) != status.st_size
+        return Reading(data, status.st_mtime, stamp, digest, status.st_uid, torn=torn)
     return Reading(stamp=str(trouble), digest=str(trouble), trouble=(trouble.cause, trouble.remedy))
 
 
