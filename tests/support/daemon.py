@@ -78,6 +78,7 @@ class Daemon:
         return self.home / "signals" / f"{run}.lr"
 
     def log(self, event=None):
+        """A thread writes the log, so a line may come after the answer that it is about. Wait for it."""
         lines = self.log_path.read_text().splitlines() if self.log_path.exists() else []
         events = []
         for line in lines:

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -19,6 +20,7 @@ def test_an_old_torch_gets_the_compilers_own_wrapper_around_the_hooks(monkeypatc
 def test_updates_drop_no_reference_to_none():
     run = Trainer()
     run.update(20)
+    gc.collect()  # earlier tests' garbage holds references too
     before = sys.getrefcount(None)
     run.update(1000)
     assert sys.getrefcount(None) > before - 1000

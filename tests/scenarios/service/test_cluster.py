@@ -102,7 +102,7 @@ def test_a_wrong_key_or_none_gets_a_clear_message_and_changes_nothing(daemon, ho
             True,
             True,
         )
-    assert daemon.log("key_refused")[0]["address"] == "127.0.0.1"
+    assert until(lambda: daemon.log("key_refused"))[0]["address"] == "127.0.0.1"
     assert (daemon.control.status().overrides, trainer.update()) == ([], 0.1)
 
 
@@ -237,7 +237,7 @@ def test_idle_connections_cannot_use_up_the_descriptors(stopped_daemon, address,
         assert link_of(trainer).snapshot is connected
         trainer.send(control.set, 1e-3)
     assert trainer.update() == 1e-3
-    assert 0 < len(daemon.log("connections_dropped")) < 10
+    assert len(until(lambda: daemon.log("connections_dropped"))) < 10
 
 
 def test_a_crowd_that_connects_at_once_gets_in(daemon, address, key):

@@ -4,6 +4,7 @@ import pytest
 
 from support.daemon import lrctl
 from support.trainer import Trainer
+from support.waiting import until
 
 BASE = """\
 LearningRate:
@@ -32,4 +33,4 @@ def test_a_signal_line_follows_bases_from_the_followed_file(daemon, write):
     write(BASE, "base.yml")
     run.write(daemon.signal_file(), f"follow {write('_BASE_: [base.yml]', 'child.yml')}\n")
     assert [run.update() for _ in range(3)] == pytest.approx([0.15, 0.2, 0.1])
-    assert "the file has _BASE_" in str(daemon.log("schedule_note"))
+    assert "the file has _BASE_" in str(until(lambda: daemon.log("schedule_note")))

@@ -83,7 +83,7 @@ def test_a_bad_file_changes_nothing_and_says_why(daemon, run):
         draft.replace(daemon.signal_file())
         until(lambda: any(cause in p and "Nothing changed" in p for p in problems(daemon)))  # noqa: B023
         assert run.update() == 0.02
-        assert cause in daemon.log("override_refused")[-1]["message"]
+        until(lambda: any(cause in line["message"] for line in daemon.log("override_refused")[-1:]))  # noqa: B023
     run.write(daemon.signal_file(), "0.03\n")
     assert (run.update(), problems(daemon)) == (0.03, [])
 
@@ -241,7 +241,7 @@ def test_without_file_events_the_rescan_applies_the_file_with_one_warning(stoppe
     for rate in 0.02, 0.03:
         run.write(daemon.signal_file(), f"{rate}\n")
         assert run.update() == rate
-    assert len(daemon.log("file_events_unavailable")) == 1
+    assert len(until(lambda: daemon.log("file_events_unavailable"))) == 1
     assert "up to 1 s" in problems(daemon)[0]
 
 
