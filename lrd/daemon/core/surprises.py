@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from lrd._steering import stack
+from lrd._steering.knobs import words
 from lrd._text import plain
 from lrd.daemon.core.run import Run
 from lrd.protocol import Hello, Override
@@ -17,10 +18,13 @@ def inherited(run: Run, hello: Hello, before: Mapping[str, Override]) -> dict[st
     `before` has the overrides as they were before the merge moved them.
     """
     held, step, found = {override.id for override in hello.held}, hello.first_step, {}
+    divided = [whole for whole in hello.held if whole.knobs and whole.id not in run.live]
     for override in run.overrides:
         began = before.get(override.id, override).start
         if override.id in held or stack.stop_of(override) <= step:
             continue
+        if any(whole.order == override.order and words.is_rest_of(override, whole) for whole in divided):
+            continue  # `clear KNOB` gave it a new id, and the checkpoint has it under the old one
         if began is not None:
             found[override.id] = _inherited(run, override, began, step, hello.weights_only)
         elif override.id in run.record.surprises:  # the last start ended before its first update
@@ -48,7 +52,7 @@ def left_behind(run: Run, other: Run, *, only_unused: bool) -> str | None:
     if not (texts_missed := [*(override.text for override in missed), *actions]):
         return None
     whose = f"an earlier run named {other.name}" if other.name == run.name else other.name
-    commands = "; ".join(f"lrctl {_words(text)} --run {run.name}" for text in texts_missed[:_MOST])
+    commands = "; ".join(f"lrctl {_for_shell(text)} --run {run.name}" for text in texts_missed[:_MOST])
     count = " and ".join(
         f"an {noun}" if len(items) == 1 else f"{len(items):,} {noun}s"
         for noun, items in (("override", missed), ("action", actions))
@@ -87,6 +91,6 @@ def _inherited(run: Run, override: Override, began: int, step: int, weights_only
     return f"{story}. To end it: lrctl clear {override.id} --run {run.name}"
 
 
-def _words(text: str) -> str:
+def _for_shell(text: str) -> str:
     """A command's text as a shell needs it. A group's or a schedule's name may hold any character."""
     return " ".join(shlex.quote(word) for word in plain(text).split(" "))

@@ -129,6 +129,30 @@ def test_a_knob_cleared_while_the_run_is_down_is_told_with_the_value_that_it_had
     assert "weight_decay 0.05 -> 0.1" in caplog.text
 
 
+@pytest.mark.parametrize("saved_with_it", [True, False])
+@pytest.mark.parametrize(
+    ("cleared", "left"), [("aux", {"lr": 0.25}), ("lr", {"aux": 0.5})], ids=["a knob", "the rate"]
+)
+def test_the_rest_of_an_override_surprises_only_a_checkpoint_without_it(
+    daemon, caplog, saved_with_it, cleared, left
+):
+    run = Probed()
+    run.update()
+    without_it = run.save()
+    run.update()
+    run.send(daemon.control.scale, knobs={"lr": 0.5, "aux": 0.5})
+    run.update(3)
+    checkpoint = run.save() if saved_with_it else without_it
+    run.hook.close()
+    daemon.control.clear(cleared, run="train")
+    run = Probed().load(checkpoint)
+    first = run.update()
+    assert min(first["lr"] / UNTOUCHED["lr"], first["aux"]) >= 0.5  # the whole and its rest never both count
+    assert run.update() == UNTOUCHED | left
+    assert ("To end it: lrctl clear" in caplog.text) != saved_with_it
+    assert bool(daemon.control.status().problems) != saved_with_it
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [
