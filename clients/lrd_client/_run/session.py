@@ -1,14 +1,13 @@
 """A run from its start, or from a load, until the next load."""
 
 import dataclasses
-import os
 import time
 from typing import Any
 
 from msgspec.structs import astuple, replace
 
 from lrd._errors import Refused
-from lrd._records.checkpoint import VERSION, SavedState, finite
+from lrd._records.checkpoint import SavedState
 from lrd._steering import agenda
 from lrd._steering.aims import Layout
 from lrd._steering.held import HeldOverrides
@@ -16,7 +15,7 @@ from lrd._steering.plan import Baseline, Plan
 from lrd.chain._door import Progress
 from lrd.protocol import Agenda, Call, Mend, Override, Snapshot
 from lrd_client._actions.runner import Actions
-from lrd_client._daemon.board import Board, Committed, Origin, Standing, Stopwatch
+from lrd_client._daemon.board import Standing, Stopwatch
 from lrd_client._daemon.connection import DaemonConnection
 from lrd_client._daemon.reporter import Farewell, Reporter, with_fastest_elsewhere
 from lrd_client._daemon.samples import Samples
@@ -27,6 +26,7 @@ from lrd_client._ranks.group import RankGroup
 from lrd_client._ranks.meeting import Circle
 from lrd_client._run import announce
 from lrd_client._run.calls import Calls
+from lrd_client._run.carryover import board_from, state_from
 from lrd_client._run.deciders import Alone, Card, Decider, Decision, Yardstick
 from lrd_client._run.ledger import Ledger
 from lrd_client._run.obstacle import Obstacle
@@ -78,28 +78,7 @@ class Session:
         self._own_base = state.base
         self._replay = Replay(options.replay)
         self._decider: Decider = Alone(self._look)
-        resumed = state.lineage is not None or state.step > 0
-        standing = Standing(
-            origin=Origin(
-                state.name,
-                state.step,
-                resumed,
-                opening.forked_from,
-                options.signal_file,
-                named=options.name is not None,
-                weights_only=opening.weights_only,
-            ),
-            lineage=state.lineage,
-            token=os.urandom(8).hex(),
-            committed=Committed(state.overrides, state.lines, state.head, state.unsent, state.hearsay),
-            plan=self._overrides.plan,
-            peak=state.peak,
-            stopwatch=Stopwatch(state.elapsed),
-            knobs=knobs.describe,
-        )
-        self.board = Board(standing, (state.step - 1, list(state.scheduled), list(state.lrs)), actions.docket)
-        self.board.vitals.name, self.board.vitals.stall_after = state.name, options.stall_after
-        self.board.vitals.load(state.health, state.step)
+        self.board = board_from(state, options, opening, self._overrides.plan, knobs.describe, actions.docket)
         self.board.pace.seconds = earlier.board.pace.seconds if earlier else 0.0  # a load changes no hardware
         self.recorder = Recorder(self.board, self.warn)
         self.publish = self.board.publish
@@ -278,35 +257,16 @@ class Session:
 
     def state(self, counter: int | None) -> SavedState:
         """What a checkpoint holds. `counter` is the optimizer's own count of its updates."""
-        standing, (step, beneath, rates) = self.standing, self.board.last
-        return SavedState(
-            version=VERSION,
-            step=step + 1,
-            name=self.name,
-            lineage=standing.lineage,
+        return replace(
+            state_from(self.board, self.baseline, self._first),
             counter=counter,
-            base=self.baseline.schedule.lr,
-            ratios=tuple(self.baseline.ratios),
-            peak=standing.peak,
-            chain=self._first.chain,
-            chain_lr=self._first.chain_lr,
-            scheduled=finite(beneath),
-            lrs=finite(rates),
-            elapsed=standing.stopwatch.read(),
             cut=self._progress.cut,
             plateau=self.counters,
-            overrides=standing.committed.held,
-            lines=standing.committed.lines,
-            head=standing.committed.head,
             unsent=self._ledger.unsent(),
             agenda=agenda.for_checkpoint(self._agenda()),
-            health=self.board.vitals.state(),
-            optimizers=self._first.optimizers,
             calls=self.calls.state(),
-            hearsay=standing.committed.hearsay,
-            seed=None if standing.lineage else self._first.seed,
             settings=self._opening.first,
-            units=self._first.units,
+            rescue=None,  # the hook adds it
         )
 
     def close(self, farewell: Farewell) -> None:
