@@ -5,14 +5,15 @@ start at or near 0, such as biases and LoRA's B, and a tensor's first updates, w
 """
 
 import math
-from typing import NamedTuple
+
+from msgspec import Struct
 
 _FLOOR = 1.0  # a smaller past counts as this, so that growing from 0 to an ordinary size is no leap
 _LEAP, _EARLY_LEAP = 20.0, 1000.0
 _EARLY_LOOKS = 3
 
 
-class Growth(NamedTuple):
+class Growth(Struct, frozen=True):
     """One tensor's past. Begin a new one when the tensor is loaded, or begins to be trained.
 
     >>> growth = Growth()

@@ -17,7 +17,7 @@ from lrd_client._ranks.group import RankGroup
 from lrd_client._rescue.finite import Buffers, HostCheck, RunningStatistics, beside, magnitude
 from lrd_client._rescue.orders import Damage, Reading
 from lrd_client._rescue.skip import gradients_of
-from lrd_client._rescue.verdict import Losses, RunningSum, Signs, Verdict, reading_of
+from lrd_client._rescue.verdict import Losses, RunningSum, Signs, Verdict
 from lrd_client._rescue.watch import NO_FINDINGS, Findings, Watch
 from lrd_client._torch.members import Members
 from lrd_client._torch.readback import local
@@ -90,19 +90,23 @@ class Checker:
         for pending in self._pending:
             if isinstance(pending, _Pending):
                 pending.findings = None
+            else:
+                pending.looked = None
 
     def is_routine(self, step: int, rate: float) -> bool:
         """A short way to the verdict, if all is well with one rank on the CPU. Else `begin` must follow."""
         loss, norm = self.loss, self.norm
         if self._others or self._unseen or self._statistics.places or step >= self._buffers_due:
             return False
-        if self._was_bad or self.new_stage or self.watch.found is not NO_FINDINGS:
+        looked, damage, changed = self.watch.found
+        if self._was_bad or self.new_stage or damage or changed:
             return False
         if loss.has_left_the_host or norm.has_left_the_host or not self._host_check.passes(self._members):
             return False
         if self._buffers.places and not self._buffers.keep_if_finite():
             return False
-        self._pending.append(reading_of(step, rate, False, *loss.take(), *norm.take()))
+        self.watch.found = NO_FINDINGS
+        self._pending.append(Reading(step, loss.take_mean(), norm.take_mean(), rate, False, looked))
         return True
 
     def begin(

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, repeat
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from lrd_client._rescue.sharing import Part
@@ -30,7 +31,7 @@ def size_of(thing: Any, parts: Parts) -> int:
     return sum(_size(_source(tensor, parts.get(id(tensor)))) for tensor in nested(Tensor, thing))
 
 
-class Copy(NamedTuple):
+class Copy(Struct, frozen=True):
     """One tensor's values, or this rank's part of them, and enough to make it anew."""
 
     values: Tensor
@@ -38,6 +39,7 @@ class Copy(NamedTuple):
     sharding: Any  # a DTensor's class and spec
     part: Part | None
     kind: object = None  # what a tensor must be like to be copied into `values`. None: they serve no other
+    is_batched: bool = False  # it is of a whole tensor on the CPU, so the next may be made in a batch
 
 
 class Copier:
@@ -93,16 +95,8 @@ class Copier:
             torch._C._host_emptyCache()
 
     def _take(self, thing: Any, parts: Parts, spare: Any, aside: bool, batch: _Batch) -> Any:
-        """Whole tensors on the CPU go into `batch`: for a small one, `_copy` costs more than its values."""
-        is_simple = type(thing) in _PLAIN and thing.is_cpu and id(thing) not in parts
-        was_simple = type(spare) is Copy and spare.part is None and spare.sharding is None
-        if is_simple and was_simple and spare.kind == _KIND(thing):
-            batch[0].append(spare.values)
-            batch[1].append(thing)
-            return spare
         if isinstance(thing, dict):
-            spares = spare if type(spare) is dict else {}
-            return {key: self._take(one, parts, spares.get(key), aside, batch) for key, one in thing.items()}
+            return self._take_dict(thing, parts, spare if type(spare) is dict else {}, aside, batch)
         if type(thing) in _IMMUTABLE:
             return thing
         if type(thing) in (list, tuple):
@@ -111,6 +105,22 @@ class Copier:
         if isinstance(thing, Tensor):
             return self._copy(thing, parts.get(id(thing)), spare, aside)
         return copy.deepcopy(thing)
+
+    def _take_dict(
+        self, table: dict[Any, Any], parts: Parts, spares: dict[Any, Any], aside: bool, batch: _Batch
+    ) -> dict[Any, Any]:
+        """Whole tensors on the CPU go into `batch`: for a small one, `_copy` costs more than its values."""
+        saved = {}
+        for key, thing in table.items():
+            spare = spares.get(key)
+            is_whole = type(thing) in _PLAIN and id(thing) not in parts
+            if is_whole and type(spare) is Copy and spare.is_batched and spare.kind == _KIND(thing):
+                batch[0].append(spare.values)
+                batch[1].append(thing)
+                saved[key] = spare
+            else:
+                saved[key] = self._take(thing, parts, spare, aside, batch)
+        return saved
 
     def _copy(self, tensor: Tensor, part: Part | None, spare: Any, aside: bool) -> Copy:
         source = _source(tensor, part)
@@ -121,7 +131,9 @@ class Copier:
             return Copy(source.to("cpu", copy=True), source.device, sharding, None)
         kind = _KIND(source)
         fits = type(spare) is Copy and spare.kind == kind and spare.device == source.device
-        saved = Copy(spare.values if fits else self._allocate(source), source.device, sharding, part, kind)
+        values = spare.values if fits else self._allocate(source)
+        is_batched = source.is_cpu and part is None and sharding is None
+        saved = Copy(values, source.device, sharding, part, kind, is_batched)
         if part is not None:
             part.values = saved.values
         if not (source.is_cuda and aside) or tensor.is_inference():

@@ -16,7 +16,7 @@ class Damage(NamedTuple):
     is_finite: bool = True
 
 
-class Reading(Struct, frozen=True):
+class Reading(Struct):
     """What one update showed, over all ranks."""
 
     step: int

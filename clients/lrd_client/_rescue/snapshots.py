@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,12 @@ from lrd_client._torch.readback import local
 from lrd_client._torch.weights import nested, weights_of
 
 _Tensors = dict[object, Tensor]  # a weight by its id, and an average's tensor by its key
+_Buffers = dict[tuple[str, str], Tensor]  # by the module's path and the buffer's name
+
+
+class _Contents(NamedTuple):
+    weights: dict[int, Tensor]
+    buffers: _Buffers
 
 
 @dataclass
@@ -65,8 +71,8 @@ class Snapshots:
 
     def guess(self, ranks: int) -> None:
         """Before an optimizer's first update. At best, all `ranks` hold the same."""
-        weights = self._weights()
-        whole = size_of([self._early(weights), self._late(weights)], {})
+        weights, buffers = self._contents()
+        whole = size_of([self._early(weights, buffers), self._late(weights)], {})
         if not size_of(self._members.state_tables, {}):
             for group in self._members.param_groups:
                 whole += _moments(group) * size_of([w for w in group["params"] if w.requires_grad], {})
@@ -74,8 +80,8 @@ class Snapshots:
 
     def measure(self) -> None:
         """As an update ends."""
-        weights = self._weights()
-        things = [self._early(weights), self._late(weights)]
+        weights, buffers = self._contents()
+        things = [self._early(weights, buffers), self._late(weights)]
         parts = self.sharing.split(nested(Tensor, things)).by_id if self.sharing.meet() else {}
         self.size = size_of(things, parts)
 
@@ -98,9 +104,9 @@ class Snapshots:
 
     def take(self, step: int) -> None:
         self.before_write()
-        weights = self._weights()
+        weights, buffers = self._contents()
         self._frozen.begin_look(weights, step)
-        early = trained, buffers, states, attributes = self._early(weights)
+        early = trained, _, states, attributes = self._early(weights, buffers)
         splits = []
         if self.sharing.meet():
             more_follow = bool(self._also or self._frozen.moving or next(self.averages.tensors(), None))
@@ -131,7 +137,7 @@ class Snapshots:
         self._copier.join()
         frozen = self._frozen
         frozen.end_look()
-        weights = self._weights() if frozen.moving or frozen.undecided else {}
+        weights = self._contents().weights if frozen.moving or frozen.undecided else {}
         late = self._late(weights)
         parts: Parts = {}
         if snapshot.splits and snapshot.splits[0].more_follow:
@@ -167,17 +173,16 @@ class Snapshots:
     def copies(self, step: int) -> dict[int, Tensor]:
         """What each tensor would hold after a rewind, or this rank's part of that, by the tensor's id."""
         snapshot = self._arrived(step)
-        copies = dict(
-            paired([snapshot.buffers, snapshot.states], [self._buffers(), self._members.state_tables])
-        )
-        for key, weight in self._weights().items():
+        weights, buffers = self._contents()
+        copies = dict(paired([snapshot.buffers, snapshot.states], [buffers, self._members.state_tables]))
+        for key, weight in weights.items():
             copies[key] = saved.values if (saved := snapshot.copy_of(key)) else weight
         return copies
 
     def restore(self, step: int) -> None:
         snapshot = self._arrived(step)
         averages = [(one.key, one.tensor) for one in self.averages.tensors()]
-        for key, tensor in [*self._weights().items(), *averages]:
+        for key, tensor in [*self._contents().weights.items(), *averages]:
             if (saved := snapshot.copy_of(key)) and (old := restored(saved, tensor)) is not tensor:
                 tensor.data = old
         self._restore_buffers(snapshot)
@@ -230,12 +235,12 @@ class Snapshots:
                     snapshot.added[key] = saved
         self._copier.taken = taken
 
-    def _early(self, weights: dict[int, Tensor]) -> tuple[_Tensors, Any, Any, Any]:
+    def _early(self, weights: dict[int, Tensor], buffers: _Buffers) -> tuple[_Tensors, Any, Any, Any]:
         """The trained weights, the buffers, and the optimizers' state and attributes."""
         trained: _Tensors = {
             key: weight for key, weight in weights.items() if self._frozen.is_trained(weight)
         }
-        return trained, self._buffers(), self._members.state_tables, attributes_of(self._members)
+        return trained, buffers, self._members.state_tables, attributes_of(self._members)
 
     def _late(self, weights: dict[int, Tensor]) -> tuple[_Tensors, list[Any]]:
         """What the script updates after the optimizer's step."""
@@ -248,19 +253,19 @@ class Snapshots:
         """The average of a weight that stands still is that weight."""
         return _has_values(one.tensor) and (one.weight is None or not self._frozen.is_left_out(one.weight))
 
-    def _weights(self) -> dict[int, Tensor]:
+    def _contents(self) -> _Contents:
         """An optimizer may hold weights that the model lacks, such as a loss's temperature."""
-        reshard(self._model)
-        weights = {id(weight): weight for weight in (*self._model.parameters(), *weights_of(self._members))}
-        return {key: weight for key, weight in weights.items() if _has_values(weight)}
-
-    def _buffers(self) -> dict[tuple[str, str], Tensor]:
-        return {
+        modules = list(self._model.named_modules())
+        reshard(module for _, module in modules)
+        own = [weight for _, module in modules for weight in module._parameters.values()]
+        weights = {id(weight): weight for weight in (*own, *weights_of(self._members)) if weight is not None}
+        buffers = {
             (path, name): buffer
-            for path, module in self._model.named_modules()
+            for path, module in modules
             for name, buffer in module._buffers.items()
             if buffer is not None and _has_values(buffer)
         }
+        return _Contents({key: weight for key, weight in weights.items() if _has_values(weight)}, buffers)
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

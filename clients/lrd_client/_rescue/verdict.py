@@ -28,7 +28,7 @@ class RunningSum:
     _needs_finite = False
 
     def __init__(self) -> None:
-        self._total: _Number = 0.0
+        self._total: Any = 0.0
         self._counted: Any = 0.0
         self._added = 0
         self.has_left_the_host = False
@@ -54,6 +54,13 @@ class RunningSum:
         self._total = self._counted = 0.0
         self._added = 0
         return taken
+
+    def take_mean(self) -> float | None:
+        """Only until it `has_left_the_host`."""
+        mean = self._total / self._counted if self._counted else None
+        self._total = self._counted = 0.0
+        self._added = 0
+        return mean
 
     def _add_on_device(self, value: Tensor) -> None:
         self._total = self._total + beside(value, self._total)
@@ -136,14 +143,10 @@ class Verdict:
 
     def _unpack(self, *numbers: Any) -> None:
         bad, buffers, rate, loss, losses, norm, norms, *signs = numbers
-        self.reading = reading_of(self.step, rate, bad > 0, loss, losses, norm, norms)
+        means = loss / losses if losses else None, norm / norms if norms else None
+        self.reading = Reading(self.step, *means, rate, bad > 0)
         self.signs = Signs._make(map(bool, signs))
         self.spoilt_buffers = not math.isfinite(buffers)
-
-
-def reading_of(step: int, rate: float, bad: bool, loss: Any, losses: Any, norm: Any, norms: Any) -> Reading:
-    """From each sum on the host, and the number of values in it."""
-    return Reading(step, loss / losses if losses else None, norm / norms if norms else None, rate, bad)
 
 
 def meeting_place(group: Any, members: Members, in_use: Iterable[torch.device]) -> torch.device:

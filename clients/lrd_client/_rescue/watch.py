@@ -5,13 +5,14 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lrd._health.growth import Growth
 from lrd._text import plain
 from lrd.protocol import Evidence
-from lrd_client._rescue.finite import are_finite
+from lrd_client._rescue.finite import magnitude
 from lrd_client._rescue.orders import Damage
 from lrd_client._rescue.writes import WILD, ScriptWrites
 from lrd_client._torch.magnitudes import Magnitudes
@@ -71,7 +72,7 @@ class Watch:
         look = self._begin(0, with_state=False)
         for key, size in zip(look.keys, look.sizes.values(), strict=True):
             if key in self._past and size < (self._past[key].largest or 0.0):
-                self._past[key] = self._past[key]._replace(largest=size)
+                self._past[key] = replace(self._past[key], largest=size)
 
     def accept_leap(self) -> None:
         self._past, self._look = {}, None
@@ -143,7 +144,7 @@ class Watch:
         }
         values = list(tensors.values())
         are_ordinary = tensors.keys() <= self._past.keys() and set(map(_KIND, values)) == {_ORDINARY}
-        return {} if are_ordinary and are_finite(values) else tensors
+        return {} if are_ordinary and math.isfinite(magnitude(values)) else tensors
 
     def _read(self, look: _Look, loaded: set[int] | None = None) -> Damage | None:
         """A moment may leap with any hard batch, and a weight that was `loaded` may have any size."""

@@ -37,13 +37,13 @@ class Backup:
         self._undo = ExitStack()  # runs every step, even if one fails
 
     def __enter__(self) -> "Backup":
-        reshard(self._model)
+        reshard(self._model.modules())
         return self
 
     def __exit__(self, *error: object) -> None:
         with _ctrl_c_deferred():
             with self._undo:
-                reshard(self._model)
+                reshard(self._model.modules())
             self._seen.clear()
             torch.clear_autocast_cache()
 
@@ -93,10 +93,10 @@ class Backup:
             self._undo.callback(_put_back_gradient, tensor, weakref.ref(gradient), values)
 
 
-def reshard(model: nn.Module) -> None:
+def reshard(modules: Iterable[nn.Module]) -> None:
     """After a forward pass FSDP2 may keep gathered weights, which would hide the shards."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
-        for module in model.modules():
+        for module in modules:
             if isinstance(module, fsdp.FSDPModule):
                 module.reshard()
 
