@@ -71,7 +71,7 @@ class Callback:
         """The update is made and on record. Where an optimizer sat it out, this may come late."""
 
     def on_record(self, values: Mapping[str, Any]) -> None:
-        """At each `hook.record`, with its values as they are. Reading one on a GPU would wait for it."""
+        """At each `hook.record`, with its numbers or tensors. Reading one on a GPU would wait for it."""
 
     def on_new_stage(self, reason: str) -> None:
         """The loss changes on purpose from here on. Some ranks may be told a little before the others."""

@@ -60,7 +60,7 @@ from lrd_client._step import own_changes
 from lrd_client._step.attachment import Attachment
 from lrd_client._step.stepper import Stepper
 from lrd_client._torch import averaged, distributed_checkpoint
-from lrd_client._torch.compiler import uncompiled, uncompiled_hook
+from lrd_client._torch.compiler import uncompiled
 from lrd_client._torch.members import Members
 from lrd_client._torch.optimizers import own_counter
 from lrd_client._torch.rates import checked_rates
@@ -113,7 +113,7 @@ class Hook(Recording):
         self._stepper = Stepper(members, options.default_ratio(members.first), notice_load)
         self._action_state = ActionState(Abilities(tuple(functions)), self._stepper.alert)
         self._callbacks = callbacks_for(options, members, self._ranks, functions, self._action_state, manual)
-        self._listeners = self._callbacks.defining("on_record")
+        self._listeners = [callback.on_record for callback in self._callbacks.defining("on_record")]
         self._actions = self._callbacks.find(ActionRunner)
         self._knobs = self._callbacks.find(KnobRegistry)
         self._parts = HookParts(
@@ -143,8 +143,6 @@ class Hook(Recording):
         ending.forget_closed_runs()
         distributed_checkpoint.prepare()
         self._attachment.install(self._stepper, self._stamp, self._on_load)
-        if self._listeners:
-            vars(self)["record"] = uncompiled_hook(self._record_with_callbacks)  # others pay nothing
         for optimizer in (member.holder() for member in members):
             _open[id(optimizer)] = self
             self._undo.append(weakref.finalize(optimizer, self._close_unasked).detach)
@@ -316,13 +314,6 @@ class Hook(Recording):
     ) -> Reply:
         command = own_changes.checked(command, options or {})
         return own_changes.ask(self._stepper, self._session, command, maker)
-
-    def _record_with_callbacks(self, /, **values: Any) -> None:
-        Hook.record(self, **values)
-        if not self._stepper.paused:
-            given = {name: value for name, value in values.items() if value is not None}
-            for callback in self._listeners:
-                callback.on_record(given)
 
     # For lrd's own finder and callbacks.
 

@@ -36,6 +36,7 @@ class Recording:
 
     _stepper: _Counter
     _recorder: "Recorder"
+    _listeners: list[Callable[[Mapping[str, Any]], None]]
 
     def record(self, /, *, loss: _Value = None, grad_norm: _Value = None, **others: _Value) -> None:
         """Record numbers or one-element tensors. It never waits for a GPU, and keeps no graph.
@@ -57,13 +58,20 @@ class Recording:
         except RuntimeError:
             pass  # it is not one number, and the recorder says so
         if others or type(loss) is not float or (type(grad_norm) is not float and grad_norm is not None):
-            return recorder.take(stepper.step, loss, grad_norm, others)
-        # The short way, for plain floats. It must stay in step with `Recorder._pass_on`.
-        step, stream, monitor = stepper.step, recorder.shared_state.samples.stream, recorder.health_monitor
-        stream.extend((step, loss) if grad_norm is None else (step, loss, "grad_norm", grad_norm))
-        monitor.waiting.extend((step, loss, grad_norm))
-        if len(monitor.waiting) > monitor.backlog:
-            monitor.catch_up()
+            recorder.take(stepper.step, loss, grad_norm, others)
+        else:  # the short way, for plain floats. It must stay in step with `Recorder._pass_on`
+            step, stream = stepper.step, recorder.shared_state.samples.stream
+            stream.extend((step, loss) if grad_norm is None else (step, loss, "grad_norm", grad_norm))
+            monitor = recorder.health_monitor
+            monitor.waiting.extend((step, loss, grad_norm))
+            if len(monitor.waiting) > monitor.backlog:
+                monitor.catch_up()
+        if self._listeners:
+            values = {"loss": loss, "grad_norm": grad_norm, **others}
+            if others or loss is None or grad_norm is None:
+                values = {name: value for name, value in values.items() if value is not None}
+            for on_record in self._listeners:
+                on_record(values)
         return None
 
     def record_loss(self, loss: SupportsFloat) -> None:

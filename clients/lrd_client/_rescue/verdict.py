@@ -35,8 +35,9 @@ class RunningSum:
 
     def add(self, value: Any) -> None:
         self._added += 1
-        shard = value if type(value) is Tensor else local(value)
-        if not isinstance(shard, Tensor):
+        if type(value) is float:
+            number = value
+        elif not isinstance(shard := local(value), Tensor):
             number = float(shard)
         elif shard.is_cpu:
             number = shard.item()
