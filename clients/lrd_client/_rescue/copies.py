@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
@@ -129,7 +130,7 @@ class Copier:
         self.taken += _size(source)
         if not is_plain(source):
             return Copy(source.to("cpu", copy=True), source.device, sharding, None)
-        kind = _KIND(source)
+        kind = _shared(_KIND(source))
         fits = type(spare) is Copy and spare.kind == kind and spare.device == source.device
         values = spare.values if fits else self._allocate(source)
         is_batched = source.is_cpu and part is None and sharding is None
@@ -162,6 +163,12 @@ class Copier:
                 with suppress(RuntimeError):  # pinned memory may be limited; plain memory is only slower
                     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
             return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+
+
+@lru_cache(maxsize=1024)
+def _shared(kind: object) -> object:
+    """One object for all equal kinds, since one for each copy would be out of the processor's caches."""
+    return kind
 
 
 def _source(tensor: Tensor, part: Part | None) -> Tensor:
