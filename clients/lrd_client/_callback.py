@@ -54,7 +54,7 @@ class Callback:
     """
 
     name = ""  # the key of its slot in the checkpoint
-    takes_every_update = False  # True saves asking `next_step`, which must then give 0
+    takes_every_update = False  # and leaves it routine. `next_step` must then give 0
     run: "RunContext"  # the latest that `start` was given
 
     def start(self, run: "RunContext", saved: Any) -> None:
@@ -106,7 +106,7 @@ class Callback:
         """In place of `after_call`. `error` is the optimizer's own, if it is known to have raised one."""
 
     def before_commit(self, step: int) -> None:
-        """The update is made, and what it changed is about to go on record."""
+        """The update is made, and what it changed is about to go on record. A routine one changes nothing."""
 
     # Whatever `next_step` says, but never in a routine update.
 

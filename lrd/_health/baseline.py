@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 _KNOWN, _SETTLED = 10, 20  # losses before there is any limit, and before it is a tight one
 _RESTART = 200  # losses for which a warm restart is left to the detector
+_SMOOTHING = 0.1  # the weight of a new loss in `smooth`, once that has settled
 
 
 class LossBaseline(Struct, frozen=True):
@@ -71,7 +72,7 @@ class LossBaseline(Struct, frozen=True):
         count = self.count + 1
         if count > _SETTLED and loss > self.level + 5 * self.noise:  # one wild batch must not blind it
             loss = min(loss, self.level + 1.5 * self.margin)
-        smooth = self.smooth + (loss - self.smooth) * max(0.1, 2 / (count + 1))
+        smooth = self.smooth + (loss - self.smooth) * max(_SMOOTHING, 2 / (count + 1))
         level = min(smooth, self.level + (smooth - self.level) * max(0.01, 1 / count))
         mean_rate = self.rate + (rate - self.rate) * max(0.02, 2 / (count + 1))
         return LossBaseline(
@@ -85,3 +86,24 @@ class LossBaseline(Struct, frozen=True):
             peak_rate=max(self.peak_rate, mean_rate),
             restart=max(self.restart - 1, 0),
         )
+
+
+class SafeLosses:
+    """Tells, without making the baselines that follow one, that a loss would lie within their margin.
+
+    No level falls below the lowest `smooth`. No margin is less than a tenth of the level, or of its fall.
+    """
+
+    def __init__(self, baseline: LossBaseline) -> None:
+        self._start, self._smooth = baseline.start, baseline.smooth
+        self._floor = min(baseline.level, baseline.smooth) if baseline.count >= _SETTLED else math.nan
+
+    def take(self, loss: float) -> bool:
+        """False if it cannot tell. It is then of no more use."""
+        floor = self._floor
+        if not loss < floor + max(floor, self._start - floor) / 10:
+            return False
+        self._smooth += (loss - self._smooth) * _SMOOTHING
+        if self._smooth < floor:
+            self._floor = self._smooth
+        return True

@@ -94,6 +94,12 @@ class Policy:
     def withholds(self) -> bool:
         return self._trial is not None or self.is_over
 
+    @property
+    def is_quiet(self) -> bool:
+        """No trouble, cut or change is being followed."""
+        is_busy = self._high or self._non_finite or self._stale or self._after_change or self.withholds
+        return not is_busy and self._changed_at is None and self.memory.factor == 1
+
     def take_wish_to_look(self) -> bool:
         wish, self._wants_look = self._wants_look, False
         return wish

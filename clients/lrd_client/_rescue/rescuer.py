@@ -19,6 +19,7 @@ from lrd_client._callback import Callback, RunContext, StepCall
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._rescue import scaler
+from lrd_client._rescue.backlog import Backlog
 from lrd_client._rescue.by_hand import ByHand
 from lrd_client._rescue.checker import Checker
 from lrd_client._rescue.cuts import Memory
@@ -57,6 +58,7 @@ class Rescuer(Callback):
     ) -> None:
         check_set_up(given, members, ranks)
         self._given, self._replay, self._members, self._ranks = given, replay, members, ranks
+        self.automatic = given.automatic
         self._actions = actions
         sharing = Sharing(ranks, members, automatic=given.automatic)
         self._snapshots = Snapshots(given.model, members, given.also, sharing)
@@ -108,8 +110,9 @@ class Rescuer(Callback):
             log.warning("the checkpoint's rescue state cannot be read (%s), so it starts anew", error)
             state = _Saved(Memory())
         run.describe_features.append(self._describe)
-        run.shared_state.health_monitor.rescued = self._given.automatic
+        run.shared_state.health_monitor.rescued = self.automatic
         self._policy = Policy(self._given.snapshots, self._given.every, state.memory)
+        self._backlog = Backlog(self._policy)
         self._by_hand = ByHand(run, self._checker.watch, self._snapshots, self._policy.kept)
         self._effects = Effects(run, self._snapshots, self._checker, self._actions, self._rest_averages)
         self._started = self._is_checked = self._skipping = self._has_just_ended = False
@@ -122,7 +125,7 @@ class Rescuer(Callback):
         """For the run's first line."""
         count = self._given.snapshots
         each = self._snapshots.size
-        name = "rescue" if self._given.automatic else "rescue by command"
+        name = "rescue" if self.automatic else "rescue by command"
         kept = f"{count} snapshots" if count > 1 else "1 snapshot"
         text = f"{name} keeps {kept} in {size_text(count * each)} of host memory"
         return f"{text} a rank" if self._ranks.size > 1 else text
@@ -132,13 +135,10 @@ class Rescuer(Callback):
         if self._started and not self.run.stepper.is_in_step:
             self._checker.wait()
             self._effects.record()
+        self._backlog.catch_up()
         waits = self._effects.cut_at == self.run.step
         saved: dict[str, Any] = msgspec.to_builtins(_Saved(self._policy.memory, waits))
         return saved
-
-    @property
-    def automatic(self) -> bool:
-        return self._given.automatic
 
     def rewind(self, action: Action, find_damage: FindDamage) -> int:
         """By command."""
@@ -155,6 +155,7 @@ class Rescuer(Callback):
         step = self.run.step
         if not self._started or self._replayed.covers(step):
             return None
+        self._backlog.catch_up()
         doubt = self._policy.doubt(self._checker.latest(step, self.run.store_group))
         why = damage or (None if self._effects.rewound_at == step else doubt)
         if why is None or (to_step := self._first_sound(self._policy.trusted(), find_damage)) is None:
@@ -165,7 +166,7 @@ class Rescuer(Callback):
         return to_step
 
     def on_record(self, values: Mapping[str, Any]) -> None:
-        if self._given.automatic:
+        if self.automatic:
             if (loss := values.get("loss")) is not None and self.run.shared_state.health_monitor.judges_loss:
                 self._checker.loss.add(loss)
             if (norm := values.get("grad_norm")) is not None:
@@ -173,7 +174,7 @@ class Rescuer(Callback):
 
     def on_new_stage(self, reason: str = "") -> None:
         """One rank is enough, since the next verdict tells the others."""
-        self._checker.new_stage = self._given.automatic
+        self._checker.new_stage = self.automatic
 
     def next_step(self) -> float:
         return 0
@@ -187,12 +188,12 @@ class Rescuer(Callback):
             if recorded and not self._skipping and recorded.optimizer in (None, index):
                 self._skipping = True
                 self._effects.note(recorded)
-        if self._given.automatic and not self._is_checked:
+        if self.automatic and not self._is_checked:
             self._is_checked = True
             rate = max(self.run.shared_state.last[2] or [0.0])
             if self._skipping or self._scaled or not checker.is_routine(step, rate):
                 self._check_update(step, index, rate)
-        elif self._given.automatic and not self._skipping:
+        elif self.automatic and not self._skipping:
             self._check_later_call(step, index)
         if self._skipping:
             self._rest_averages()
@@ -202,7 +203,7 @@ class Rescuer(Callback):
         if (skipper := self._skippers[call.index]).is_skipping:  # the last call raised
             skipper.undo()
         self._calls += 1
-        self._left_out = set()
+        self._left_out.clear()
         if self._open != call.step:
             self._open_update(call.step)
         if not skipper.is_torchs:  # it may write its state before it runs a closure
@@ -306,18 +307,22 @@ class Rescuer(Callback):
     def _close_update(self, step: int) -> bool:
         """`step` updates are made. True if it has changed the weights or the rate."""
         self._open = None
+        readings = self._checker.readings(self.run.store_group)
+        if len(readings) == 1 and self._backlog.takes(step, readings[0]):
+            self._checker.watch.after_update(step, is_asked=False)
+            return False
         size = self._snapshots.size
         if size != self._room.checked and (
             problem := self._room.follow(size, self._snapshots.sharing.ranks_here)
         ):
             self.run.warn(problem)
-        return self._decide(step)
+        return self._decide(step, readings)
 
-    def _decide(self, step: int) -> bool:
+    def _decide(self, step: int, readings: list[Reading]) -> bool:
+        self._backlog.catch_up()
         policy, effects, replayed, passes = self._policy, self._effects, self._replayed, self._passes
         if not self.run.shared_state.health_monitor.judges_loss:
             policy.hopeless = _HOPELESS_WITH_ROLLOUTS
-        readings = self._checker.readings(self.run.store_group)
         if self._replay is not None and replayed.covers(step):
             if not passes and replayed.needs(step, late=False):
                 effects.take(step, replayed.needed())
@@ -329,7 +334,7 @@ class Rescuer(Callback):
             policy.cuts.lose()
         policy.cuts.hidden = effects.hidden_cut(step) if policy.memory.factor < 1 else None
         kept = len(policy.kept)
-        is_wanted = not kept or (not self._given.automatic and self._by_hand.wants_snapshot(step))
+        is_wanted = not kept or (not self.automatic and self._by_hand.wants_snapshot(step))
         orders: list[Order] = policy.keep(step) if is_wanted else []
         for reading in readings:
             orders += policy.decide(step, reading, moved=not passes)
@@ -340,6 +345,7 @@ class Rescuer(Callback):
         if orders or len(policy.kept) < kept:
             self._snapshots.retain(policy.kept.steps)
         self._checker.watch.after_update(step, is_asked=policy.take_wish_to_look())
+        self._backlog.open()
         return bool(orders) and any(isinstance(order, Rewind | Resume | Scale) for order in orders)
 
     def _knows_of_a_loss(self) -> bool:
@@ -347,6 +353,7 @@ class Rescuer(Callback):
         return bool(self.run.run_state.no_loss) or math.isfinite(self.run.recorded().get("loss", math.nan))
 
     def _go_back(self, to_step: int, why: str) -> int:
+        self._backlog.catch_up()
         self._policy.go_back_to(to_step)
         self._effects.rewind(self.run.step, self._passes, to_step, why)
         self._snapshots.retain(self._policy.kept.steps)
@@ -386,10 +393,10 @@ class Rescuer(Callback):
             self._close_update(step)
         self._passes += 1
         self._checker.watch.before_call(step)
-        if self._given.automatic:
+        if self.automatic:
             self._checker.begin(step, max(self.run.shared_state.last[2], default=0.0), None, True, None)
             self._checker.wait()
-        self._decide(step)
+        self._decide(step, self._checker.readings(self.run.store_group))
         self._actions.hear_news_with_no_update()
         self._actions.run_rewinds()
         self._effects.record()

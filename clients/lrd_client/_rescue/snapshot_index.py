@@ -27,8 +27,12 @@ class SnapshotIndex(list[SnapshotInfo]):
     def steps(self) -> tuple[int, ...]:
         return tuple(snapshot.step for snapshot in self)
 
+    @property
+    def next_step(self) -> int:
+        return self[-1].step + self.every if self else 0
+
     def is_due(self, step: int) -> bool:
-        return not self or step >= self[-1].step + self.every
+        return step >= self.next_step
 
     def trusted(self, calm: int, sound: int) -> SnapshotInfo:
         """The newest that calm updates have followed, given the last calm step and the last clean look."""

@@ -1,7 +1,7 @@
 """When: whether a call of `step()` is an update, and whether that update is routine.
 
-A routine update costs one test and a call of the plan's writer. Any other goes through
-`_before_call`, which makes a new plan if need be, and calls the callbacks that have asked for that update.
+A routine update costs one test, a call of the plan's writer, and calls of any callback that takes every
+update. Any other goes through `_admit`, which makes a new plan if need be, and asks which callbacks want it.
 """
 
 import weakref
@@ -41,7 +41,7 @@ class Stepper:
         "_alerted", "_asking", "_awaits_gradients", "_by_parameter", "_call", "_callbacks", "_callbacks_from",
         "_called", "_due", "_enter", "_group_count", "_in_closure", "_indices", "_last_group", "_leave",
         "_manual_calls", "_members", "_nested", "_notice_load", "_plan_until", "_routine_until", "_session",
-        "_shared_state", "_steady", "_steady_until", "_stretch_ends", "_tripped", "_tripwire", "_under_way",
+        "_shared_state", "_steady", "_stretch_ends", "_tripped", "_tripwire", "_under_way",
         "_update_has_begun", "_writer", "paused", "planner", "step", "tracker",
     )  # fmt: skip
 
@@ -56,7 +56,7 @@ class Stepper:
         self.tracker = StepTracker(members)
         self._due: list[Callback] = []  # those that take part in the open step
         self._under_way = _NOTHING
-        self._call = StepCall(0, 0)  # the one under way, unless that is routine
+        self._call = StepCall(0, 0)  # the one under way, if any callback is due
         self._awaits_gradients = self._update_has_begun = False
         self._nested = self._in_closure = self._called = self._by_parameter = False
         self._tripwire: object = None  # never read, but a weak reference only calls back while it lives
@@ -91,8 +91,7 @@ class Stepper:
         """Make the next update look for news. Any thread may call it."""
         self._alerted = True
         self._plan_until: float = 0  # before this step, only the rates beneath can change
-        self._steady_until: float = 0  # and before this one, only the `_steady` callbacks are due
-        self._routine_until: float = 0  # and before this one, none is
+        self._routine_until: float = 0  # and before this one, only the `_steady` callbacks are due
 
     def pre_hook(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         groups = optimizer.param_groups
@@ -102,9 +101,15 @@ class Stepper:
             or len(groups) != self._group_count
             or groups[-1] is not self._last_group
             or not groups[0]["lr"]  # a checkpoint's fake step has this rate
+            or (self._steady and is_capturing())
         ):
-            return self._before_call(optimizer, args, kwargs)
+            return self._before_call(optimizer, args, kwargs) if self._admit(optimizer, args) else None
         self._under_way = _ROUTINE
+        if self._steady:
+            self._call = StepCall(self.step, 0)
+            self._due = self._steady
+            self._update_has_begun = False
+            return self._before_call(optimizer, args, kwargs)
         if not (writer := self._writer).writes:
             return None
         if writer.swaps:
@@ -133,6 +138,8 @@ class Stepper:
         if step >= self._stretch_ends:
             self._stretch_ends = self._shared_state.samples.end_stretch(update)
         self.step = step + 1
+        if self._due:
+            self._after_routine_update()
         return None
 
     def before_manual_step(self) -> None:
@@ -190,22 +197,7 @@ class Stepper:
         self._call = StepCall(0, 0)
 
     def _before_call(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`pre_hook`, for a call that is not routine."""
-        groups = optimizer.param_groups
-        if (
-            self.step < self._steady_until
-            and not self._under_way
-            and len(groups) == self._group_count
-            and groups[-1] is self._last_group
-            and groups[0]["lr"]
-            and not is_capturing()
-        ):
-            self._under_way = _CALL
-            self._call = StepCall(self.step, 0)
-            self._due = self._steady
-            self._update_has_begun = False
-        elif not self._admit(optimizer, args):
-            return None
+        """The rest of `pre_hook`, with the callbacks that are due."""
         for callback in self._due:
             callback.before_call(self._call)
         if self._writer.swaps:
@@ -268,7 +260,7 @@ class Stepper:
             self.planner.prepare(self.step)
         self._due = [callback for callback in self._asking if callback.next_step() <= self.step]
         self._update_has_begun = False
-        self._steady_until = self._routine_until = 0
+        self._routine_until = 0
 
     def _on_gradients(self, call: StepCall) -> None:
         self._awaits_gradients = False
@@ -298,6 +290,17 @@ class Stepper:
         if call.ends_update:
             self._count()
 
+    def _after_routine_update(self) -> None:
+        call, due, writer = self._call, self._due, self._writer
+        self._due = []
+        self._awaits_gradients = False
+        call.loss = None
+        call.beneath, call.rates, call.ends_update = writer.beneath, writer.rates, True
+        for callback in due:
+            callback.after_call(call)
+        for callback in due:
+            callback.after_update(call.step)
+
     def _finish_call(self, call: StepCall) -> None:
         writer = self.planner.writers[call.index]
         writer.finish(self._members[call.index].stepped())
@@ -323,7 +326,7 @@ class Stepper:
             callback.before_commit(step)
         if planner.is_new or session.is_stale:
             planner.is_new = False
-            self._plan_until = self._steady_until = 0
+            self._plan_until = self._routine_until = 0
             session.commit(previous)
             planner.advise_on_logging()
         self._writer = planner.writers[0]
@@ -331,14 +334,12 @@ class Stepper:
             self._plan_until = planner.next_check(self.step)
         for callback in due:
             callback.after_update(step)
-        if due is not self._steady or self.step >= self._steady_until:
-            self._steady = [callback for callback in self._asking if callback.takes_every_update]
-            asked = min([one.next_step() for one in self._asking if not one.takes_every_update])
-            self._callbacks_from = 0 if self._steady else asked
-            self._steady_until = min(self._plan_until, asked)
-            self._routine_until = min(self._plan_until, self._callbacks_from)
+        self._steady = [callback for callback in self._asking if callback.takes_every_update]
+        asked = min([one.next_step() for one in self._asking if not one.takes_every_update])
+        self._callbacks_from = 0 if self._steady else asked
+        self._routine_until = min(self._plan_until, asked)
         if self._alerted:  # last, since another thread may have called `alert` at any line above
-            self._plan_until = self._steady_until = self._routine_until = 0
+            self._plan_until = self._routine_until = 0
 
     def _after_failed_step(self, _: object) -> None:
         if (optimizer := self._members[self._call.index].stepped()) is None or not step_depth(optimizer):
