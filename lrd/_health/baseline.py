@@ -53,6 +53,10 @@ class LossBaseline(Struct, frozen=True):
         # Fine-tuning starts low, and a GAN's or a policy's loss may drift anywhere.
         return max(2 * chance, abs(fall), abs(self.level) / (3 if self.swing < self.level / 20 else 0.5))
 
+    def is_ruin(self, loss: float) -> bool:
+        """Whether it is far worse than before any training."""
+        return self.count > 0 and loss > self.start + abs(self.start)
+
     def at_rate(self, rate: float) -> "LossBaseline":
         """A schedule that jumps back to a rate which it has had before raises the loss on purpose."""
         restarts = 1.5 * self.rate < min(rate, self.peak_rate) and rate <= 1.5 * self.peak_rate

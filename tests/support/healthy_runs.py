@@ -84,6 +84,56 @@ def new_head(model, step):
         model[2].load_state_dict(nn.Linear(48, 8).state_dict())
 
 
+def head_filled_anew(model, step):
+    if step == 400:
+        nn.init.normal_(model[2].weight, std=2)
+
+
+def classes_masked(model, step):
+    """Written again at every update, as the optimizer moves it."""
+    if step >= 100:
+        with torch.no_grad():
+            model[2].bias[:2] = -1e4
+
+
+def units_masked(model, step):
+    """One value alone, which looks just like a flipped one."""
+    if step >= 110:
+        with torch.no_grad():
+            model[0].bias[0] = -1e4
+
+
+def rescaled(guard):
+    """For int8, the first layer grows 200-fold and the second makes up for it."""
+
+    @torch.no_grad()
+    def rescale(model, step):
+        if step == 400:
+            torch._foreach_mul_([model[0].weight, model[0].bias, model[2].weight], [200, 200, 1 / 200])
+
+    model = nn.Sequential(nn.Linear(16, 48), nn.ReLU(), nn.Linear(48, 8))
+    return classifier(guard, rescale, model, rate=lambda step: 3e-3 if step < 400 else 1e-6)
+
+
+def codebook_from_data(guard):
+    """A VQ-VAE on raw pixels trains as a plain autoencoder first."""
+    encoder, decoder = model = nn.ModuleList([nn.Linear(16, 4), nn.Linear(4, 16)])
+    model.codes, mixing = nn.Parameter(torch.randn(32, 4) / 32), 100 * torch.randn(4, 16)
+    record = guard(model, optimizer := adam(model))
+
+    def loss(size, quantised):
+        codes = encoder(pixels := torch.randn(size, 4) @ mixing)
+        nearest = model.codes[torch.cdist(codes, model.codes).argmin(1)] if quantised else codes
+        return F.mse_loss(decoder(codes + (nearest - codes).detach()), pixels) + F.mse_loss(nearest, codes)
+
+    for step in range(700):
+        if step == 200:
+            with torch.no_grad():
+                model.codes.copy_(encoder(torch.randn(32, 4) @ mixing))
+        record(loss=update(optimizer, loss(128, step >= 200)))
+    return loss(8000, True).item()
+
+
 def quantisation(guard):
     model = nn.Sequential(FakeQuantize(quant_min=0, quant_max=3), *mlp(16, 48, 8)).apply(disable_fake_quant)
     return classifier(guard, lambda model, step: step == 400 and model.apply(enable_fake_quant), model)
@@ -304,6 +354,22 @@ def tasks_in_turn(guard):
     return task.score(model)
 
 
+def two_tasks(guard, is_second, weight=1.0, steps=800):
+    """Each has its own head. The second's loss is `weight` times as large."""
+    tasks, model = (Classes(), Classes()), nn.ModuleList([mlp(16, 48, 32), mlp(32, 8), mlp(32, 8)])
+    heads = [nn.Sequential(model[0], head) for head in model[1:]]
+    record = guard(model, optimizer := adam(model))
+    for step in range(steps):
+        which = int(is_second(step))
+        record(loss=update(optimizer, weight**which * tasks[which].loss(heads[which])))
+    return sum(task.score(head) for task, head in zip(tasks, heads, strict=True))
+
+
+def warm_up_by_epoch(step):
+    """As timm's: the first epoch's rate is next to nothing, and the second's is 300 times that."""
+    return max(3e-6, 3e-3 * min(step // 100, 3) / 3)
+
+
 def annealed_vae(guard):
     """The weight of the KL term goes from 0 to 1 three times."""
     encoder, decoder = model = nn.ModuleList([mlp(2, 32, 4), mlp(2, 32, 2)])
@@ -352,10 +418,19 @@ KINDS = {
     "pruning through .data": partial(classifier, before=pruning_through_data),
     "quantisation switched on": quantisation,
     "a new head is loaded": partial(classifier, before=new_head),
+    "a head is filled anew": partial(classifier, before=head_filled_anew),
+    "classes are masked": partial(classifier, before=classes_masked),
+    "one unit is masked": partial(classifier, before=units_masked),
+    "layers are rescaled": rescaled,
+    "a codebook is filled from the data": codebook_from_data,
     "LoRA, then unfreezing": lora_then_unfreezing,
     "warm restarts": partial(classifier, rate=restarts),
     "one cycle": partial(classifier, rate=one_cycle),
     "tasks in turn": tasks_in_turn,
+    "two tasks of unequal loss": partial(two_tasks, is_second=lambda step: step // 20 % 2, weight=30),
+    "a rare task": partial(two_tasks, is_second=lambda step: step % 200 >= 190),
+    "a short last phase": partial(two_tasks, is_second=lambda step: step >= 500, steps=530),
+    "a warm-up by epochs": partial(classifier, rate=warm_up_by_epoch),
     "a VAE with an annealed KL term": annealed_vae,
     "targets that grow 100,000-fold": partial(large_targets, since=150),
     "batches of one": partial(classifier, size=1),

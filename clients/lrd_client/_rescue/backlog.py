@@ -23,6 +23,7 @@ class Backlog:
         if policy.is_quiet:
             self._snapshot_due = policy.kept.next_step
             self._block_due = policy.memory.detector.due
+            self._highest_rate = 2 * policy.memory.baseline.peak_rate  # a leap goes beyond that
             self._safe = SafeLosses(policy.memory.baseline)
 
     def takes(self, step: int, reading: Reading) -> bool:
@@ -30,6 +31,8 @@ class Backlog:
         if step >= self._snapshot_due or reading.step >= self._block_due:
             return False
         if reading.bad or reading.damage or reading.changed or reading.new_stage:
+            return False
+        if reading.rate > self._highest_rate:
             return False
         if reading.loss is not None and not self._safe.take(reading.loss):
             return False

@@ -98,8 +98,8 @@ class Checker:
         loss, norm = self.loss, self.norm
         if self._others or self._unseen or self._statistics.places or step >= self._buffers_due:
             return False
-        looked, damage, changed = self.watch.found
-        if self._was_bad or self.new_stage or damage or changed:
+        looked, damage, changed, grown = self.watch.found
+        if self._was_bad or self.new_stage or damage or changed or grown:
             return False
         if loss.has_left_the_host or norm.has_left_the_host or not self._host_check.passes(self._members):
             return False
@@ -143,9 +143,8 @@ class Checker:
         self._was_bad = False
         copies = self._buffers.copies()
         findings = self.watch.take()
-        signs = Signs(
-            lost, findings.damage is not None, findings.changed, self._statistics.mend(), self.new_stage
-        )
+        is_damaged, mended = findings.damage is not None, self._statistics.mend()
+        signs = Signs(lost, is_damaged, findings.changed, findings.grown, mended, self.new_stage)
         self.new_stage = False
         buffers = magnitude(copies.values()) if copies else 0.0
         verdict = Verdict(step, bad, buffers, self.loss, self.norm, rate, signs, self._others, self._members)
@@ -233,12 +232,12 @@ class Checker:
 
 
 def _reading(verdict: Verdict, findings: Findings | None, store_group: StoreGroup | None) -> Reading:
-    lost, is_damaged, changed, _, new_stage = verdict.signs
+    lost, is_damaged, changed, grown, _, new_stage = verdict.signs
     reading = replace(verdict.reading, bad=verdict.reading.bad or lost, new_stage=new_stage)
     if findings is None:
         return reading
     damage = _agreed(findings.damage, store_group) if is_damaged else None
-    return replace(reading, looked=findings.looked, damage=damage, changed=changed)
+    return replace(reading, looked=findings.looked, damage=damage, changed=changed, grown=grown)
 
 
 def _agreed(own: Damage | None, store_group: StoreGroup | None) -> Damage | None:

@@ -1,6 +1,7 @@
 """When a rescue cuts the rate, and when it gives the rate back. It is part of the policy, and as pure."""
 
-from typing import Literal, TypeAlias
+import math
+from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +12,8 @@ from lrd_client._rescue.orders import Order, Scale
 
 HIGH = 4  # losses in a row that are an opinion
 SOON, _CALM = 200, 40  # readings
+_LEAP = 16  # times the rate before
+_MOST_UNDONE = 1024  # a rate that is further off shows a broken script, which a person should see
 
 Hidden: TypeAlias = Literal["partly", "wholly"] | None  # by a later `set`, in some groups or in all
 
@@ -27,7 +30,7 @@ class Memory(Struct, omit_defaults=True):
     soon_until: int = 0
     stood_down_until: int = 0
     factor: float = 1.0
-    ease_at: int | None = None  # None: there is no cut to ease
+    ease_at: int | None = None  # None: there is no cut, or one that undoes a leap
     calm_for: int = _CALM  # before a cut is eased
     sound_rate: float = 0.0  # the highest before these troubles began
     sound_loss: float = 0.0  # the usual one before the last of them
@@ -37,13 +40,30 @@ class Memory(Struct, omit_defaults=True):
     new_data: tuple[tuple[int, float], ...] = ()  # the last two changes of data: when, and to what loss
 
 
+class RateLeap(NamedTuple):
+    """The rate has leapt in one update, far beyond any that the run has borne."""
+
+    step: int
+    rate_before: float
+    limit: float  # a smoothed loss above this shows harm
+
+
 class Cuts:
     """It keeps its state in the policy's `memory`."""
 
     def __init__(self, memory: Memory) -> None:
         self.rate = 0.0  # of the latest update, with the cut
         self.hidden: Hidden = None
+        self.leap: RateLeap | None = None  # until the loss has shown what it does
         self._memory = memory
+
+    def follow(self, step: int, rate: float) -> None:
+        """The update at `step` has used `rate`."""
+        before, self.rate, baseline = self.rate, rate, self._memory.baseline
+        is_leap = 0 < _LEAP * before < rate and rate > 2 * baseline.peak_rate
+        if is_leap and self.leap is None and self._has_warmed_up(before):
+            limit = max(baseline.level + 1.5 * baseline.noise, baseline.smooth + baseline.noise)
+            self.leap = RateLeap(step, before, limit)
 
     @property
     def is_wary(self) -> bool:
@@ -77,8 +97,12 @@ class Cuts:
 
     def cut(self) -> list[Order]:
         """After a strike: the weights were to blame, and the rate may be."""
-        memory = self._memory
-        if memory.strikes > 1:
+        memory, leap = self._memory, self.leap
+        self.leap = None
+        times = self.rate / leap.rate_before if leap else 1.0  # the leap may be over by now
+        if undoes_leap := _LEAP < times <= _MOST_UNDONE:
+            why = f"the rate had leapt {times:.0f}-fold"
+        elif memory.strikes > 1:
             why = "the trouble came back when the cut was eased" if memory.eased else "the trouble came back"
         elif self._exceeds_sound(4):
             why = "the rate is far above any that the run has borne"
@@ -89,9 +113,13 @@ class Cuts:
         elif memory.eased:
             memory.calm_for *= 4
         memory.uncut_rate = self.rate / memory.factor
-        memory.factor /= 2
         memory.eased = False
-        memory.ease_at = memory.clock + memory.calm_for
+        if undoes_leap:
+            memory.factor /= 2 ** round(math.log2(times))
+            memory.ease_at = None
+        else:
+            memory.factor /= 2
+            memory.ease_at = memory.clock + memory.calm_for
         return [Scale(memory.factor, why)]
 
     def lose(self) -> None:
@@ -115,6 +143,8 @@ class Cuts:
         memory, baseline = self._memory, self._memory.baseline
         if memory.factor == 1 or memory.clock < (memory.ease_at or 0):
             return []
+        if memory.ease_at is None and self.rate > memory.uncut_rate * memory.factor / _LEAP:
+            return []  # with the leap undone, the schedule goes on as it was meant
         if self.hidden:
             return []  # the eased cut would lie on top, and lower the rate that somebody set
         if baseline.smooth > baseline.level + baseline.noise:
@@ -127,6 +157,12 @@ class Cuts:
         memory.ease_at = None if memory.factor == 1 else memory.clock + memory.calm_for
         memory.soon_until = max(memory.soon_until, memory.clock + SOON)
         return [Scale(memory.factor, f"the run is calm, at a loss of {baseline.smooth:.4g}")]
+
+    def _has_warmed_up(self, rate: float) -> bool:
+        """The rate has begun to decay, or has halved the loss. A warm-up may well end with a leap."""
+        baseline = self._memory.baseline
+        has_halved = baseline.has_fallen and baseline.level < baseline.start / 2
+        return rate <= 1.1 * baseline.rate and (has_halved or baseline.rate < 0.9 * baseline.peak_rate)
 
     def _exceeds_sound(self, times: float) -> bool:
         return 0 < times * self._memory.sound_rate < self.rate

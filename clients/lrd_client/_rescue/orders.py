@@ -14,6 +14,7 @@ class Damage(NamedTuple):
     evidence: Evidence = Evidence()
     is_widespread: bool = False  # in more than one tensor
     is_finite: bool = True
+    is_written: bool = False  # the script itself has just written each of those tensors
 
 
 class Reading(Struct):
@@ -27,6 +28,7 @@ class Reading(Struct):
     looked: int | None = None  # the step at which the weights were looked at
     damage: Damage | None = None
     changed: bool = False  # the script has changed the model on purpose
+    grown: bool = False  # a weight has grown too much for training, though too little for proof
     new_stage: bool = False  # the script or a person has said that the loss changes on purpose
 
 

@@ -3,7 +3,7 @@
 After each update `Policy.decide` takes a `Reading`, and returns orders.
 
     training ──trouble: rewind──────────────► trial
-    trial ────the restored weights do well──► training, at half the rate if the rate may be the cause
+    trial ────the restored weights do well──► training, at a lower rate if the rate may be the cause
     trial ────they do badly too: new data───► training, with whichever weights did better
     trial ────an opinion keeps coming back──► training, at the run's own rate: rescue stands down
     any ──────proof keeps coming back───────► over: rescue gives up
@@ -15,7 +15,6 @@ Time is counted in readings, because the step stands still while a GradScaler sk
 """
 
 import math
-from dataclasses import dataclass, field
 from statistics import fmean, median
 
 from msgspec.structs import replace
@@ -40,31 +39,21 @@ from lrd_client._rescue.orders import (
     StandDown,
 )
 from lrd_client._rescue.snapshot_index import SnapshotIndex, SnapshotInfo
+from lrd_client._rescue.trial import JUDGED, Trial
 
 NON_FINITE, HOPELESS = 10, 100  # updates in a row
 MOST_REWINDS = 10  # in a row, each soon after the last
 _MOST_HIGH = 40  # losses in a row
+_UNEXPLAINED = 21  # more of them, if nothing points to the weights
+_PROBATION = 50  # updates in which a leap of the rate may show its harm
+_AT_ONCE = 10  # updates after a trial
 _STALE = 2  # readings that may still be about the old weights: one is read late, and one recorded late
-_JUDGED, _PLAINLY = 6, 3  # losses in a trial, and in one that they leave in no doubt
 _SELDOM = 4  # readings between two losses, beyond which a trial would cost too much
 _AFTER_CHANGE = 3  # losses that may show what the script's change has done
 _CREEP = 0.4  # of the usual margin: under a cut, a slow rise this high is trouble too
 _ABRUPT = 1000  # margins: no rate takes a calm loss this far in one update
 _FIRST_LOOK, _YOUNG = 10, 50  # updates
 _STOOD_DOWN = 1000  # readings
-
-
-@dataclass
-class _Trial:
-    restored: SnapshotInfo
-    why: str
-    evidence: Evidence
-    began: int  # on the clock of readings
-    is_proven: bool
-    blames_rate: bool
-    before: float = math.nan  # the loss with the newer weights
-    aside: int | None = None  # the step of their snapshot
-    losses: list[float] = field(default_factory=list)
 
 
 class Policy:
@@ -76,7 +65,7 @@ class Policy:
         self.is_over = False
         self.hopeless = HOPELESS
         self.cuts = Cuts(self.memory)
-        self._trial: _Trial | None = None
+        self._trial: Trial | None = None
         self._stale = 0
         self._calm = 0  # the last step with a loss near the usual
         self._sound = 0  # the last step at which a look found no damage
@@ -86,8 +75,9 @@ class Policy:
         self._high: list[Reading] = []  # the latest, if they are above the limit
         self._non_finite = 0  # in a row
         self._judged_at = -1  # the step at which the last trial ended
+        self._undone: str | None = None  # the tensor of the last proof, if the script had written it
         self._young_from = 0  # the step at which the run began, or last met a new task
-        self._loss_at = -SOON  # on the clock
+        self._grown_at = self._loss_at = -SOON  # on the clock
         self._loss_gap = SOON
 
     @property
@@ -98,7 +88,7 @@ class Policy:
     def is_quiet(self) -> bool:
         """No trouble, cut or change is being followed."""
         is_busy = self._high or self._non_finite or self._stale or self._after_change or self.withholds
-        return not is_busy and self._changed_at is None and self.memory.factor == 1
+        return not (is_busy or self.cuts.leap) and self._changed_at is None and self.memory.factor == 1
 
     def take_wish_to_look(self) -> bool:
         wish, self._wants_look = self._wants_look, False
@@ -115,6 +105,8 @@ class Policy:
         self._wants_look |= memory.clock == _FIRST_LOOK  # to see the optimizers' state while it is sound
         if reading.loss is not None:
             self._loss_gap, self._loss_at = memory.clock - self._loss_at, memory.clock
+        if reading.grown:
+            self._grown_at = memory.clock
         if self.is_over:
             return []
         orders = self._begin_stage(step) if reading.new_stage else []
@@ -155,7 +147,7 @@ class Policy:
 
     def _go_on(self, step: int, reading: Reading, moved: bool) -> list[Order]:
         memory, loss = self.memory, reading.loss
-        self.cuts.rate = reading.rate
+        self.cuts.follow(reading.step, reading.rate)
         if reading.bad:
             self._non_finite += 1
         elif moved or loss is not None:
@@ -167,15 +159,17 @@ class Policy:
             return self._face_non_finite(step)
         if not moved:
             return []
+        if self.cuts.leap and reading.step >= self.cuts.leap.step + _PROBATION:
+            self.cuts.leap = None
         if loss is None:
             self._calm = self._calm if memory.baseline.count and not self._is_seldom else reading.step
         elif orders := self._watch(step, reading, loss):
             return orders
         if memory.factor == 1:
-            return [] if self._high else self.keep(step)
+            return [] if self._high or self.cuts.leap else self.keep(step)
         baseline = memory.baseline
         creeps = self.cuts.is_wary and baseline.smooth > baseline.level + 2 * baseline.noise
-        if self._high or creeps:
+        if self._high or creeps or self.cuts.leap:
             return self.cuts.end_if_needless()
         return [*(self.cuts.end_if_needless() or self.cuts.ease()), *self.keep(step)]
 
@@ -190,7 +184,8 @@ class Policy:
         return SnapshotInfo(step, self.memory.baseline, self.memory.detector.copy())
 
     def _trusted(self) -> SnapshotInfo:
-        return self.kept.trusted(self._calm, self._sound)
+        leap = self.cuts.leap
+        return self.kept.trusted(self._calm, min(self._sound, leap.step) if leap else self._sound)
 
     def _from(self, snapshot: SnapshotInfo) -> list[int]:
         return [step for step in reversed(self.kept.steps) if step <= snapshot.step]
@@ -219,6 +214,7 @@ class Policy:
         memory.new_data = ()
         memory.stood_down_until = 0
         memory.sound_loss = 0.0
+        self.cuts.leap = None
         self.kept[:] = [self._info(snapshot.step) for snapshot in self.kept]
         self._high = []
         self._stale = _STALE
@@ -243,15 +239,17 @@ class Policy:
         self._young_from = step
         memory.baseline = replace(baseline, smooth=loss, level=loss, noise=max(baseline.noise, noise))
         memory.detector = Detector()
+        self.cuts.leap = None
         self.kept[-1] = self._info(self.kept[-1].step)  # from now on, this is how those weights do
         return [NewLevel()]
 
     # Proof
 
     def _face_damage(self, step: int, reading: Reading, damage: Damage) -> list[Order]:
-        if self._is_learning(reading, damage):
+        if self._is_learning(reading, damage) or self._is_insisted_on(reading, damage):
             return [AcceptLeap()]
-        self.cuts.rate = reading.rate
+        self._undone = damage.evidence.tensor if damage.is_written else None
+        self.cuts.follow(reading.step, reading.rate)
         self._non_finite = 0
         why = damage.text
         if reading.loss is not None and self._is_high(reading.loss):
@@ -260,6 +258,8 @@ class Policy:
             why = f"the loss rose from {self.memory.baseline.level:.4g} to {self._high_loss():.4g}, and {why}"
         blames_rate = self._may_be_the_rate(damage)
         snapshot = self._trusted() if blames_rate else self.kept.at_or_before(self._sound)
+        if damage.is_written and not blames_rate:
+            why += ". The script has written it; if that was meant, write it with load_state_dict"
         loss = self._high_loss() if self._high else reading.loss
         evidence = self._evidence(snapshot, loss, damage.evidence)
         return self._rewind_on_proof(snapshot, why, evidence, blames_rate=blames_rate)
@@ -277,6 +277,15 @@ class Policy:
         at_first = self.memory.new_data[-1][1] if self.memory.new_data else baseline.start
         has_risen = baseline.count > 0 and reading.loss >= 2 * max(at_first, baseline.level)
         return (damage.is_widespread or has_come_back) and not has_risen
+
+    def _is_insisted_on(self, reading: Reading, damage: Damage) -> bool:
+        """The script writes again what a rewind has undone, as with a mask, and the loss does not mind."""
+        if not damage.is_written or self._undone is None or damage.evidence.tensor != self._undone:
+            return False
+        if reading.loss is None or self.memory.baseline.is_ruin(reading.loss):
+            return False
+        is_at_once = self._trial is not None or reading.step < self._judged_at + _AT_ONCE
+        return is_at_once or self.memory.proofs + 1 >= MOST_REWINDS
 
     def _may_be_the_rate(self, damage: Damage) -> bool:
         """Damage that a rate causes comes after a rise of the rate, or builds up over several updates."""
@@ -312,7 +321,7 @@ class Policy:
         memory.proofs += 1
         memory.soon_until = max(memory.soon_until, memory.clock + SOON)
         self._go_back(snapshot)
-        self._trial = _Trial(snapshot, why, evidence, memory.clock, is_proven=True, blames_rate=blames_rate)
+        self._trial = Trial(snapshot, why, evidence, memory.clock, is_proven=True, blames_rate=blames_rate)
         return [Rewind(snapshot.step, why, evidence)]
 
     def _give_up(self, snapshot: SnapshotInfo, why: str, evidence: Evidence) -> list[Order]:
@@ -361,7 +370,30 @@ class Policy:
         return is_sudden and (baseline.has_fallen or abs(baseline.start) >= SMALL)
 
     def _high_loss(self) -> float:
-        return median(high.loss or 0.0 for high in self._high)
+        return median(high.loss or 0.0 for high in self._high[-HIGH:])
+
+    def _patience(self) -> int:
+        """How many high losses in a row are worth a trial.
+
+        New data makes the loss jump too, and loses the updates that a trial withholds. So unless something
+        points to the weights, it waits to see whether the run learns its way down.
+        """
+        memory, level = self.memory, self.memory.baseline.level
+        if self._is_seldom:
+            return 2
+        if self._rate_has_risen(2):
+            return HIGH
+        loss = self._high_loss()
+        climbs = loss - level > 2 * ((self._high[0].loss or 0.0) - level)
+        is_back = self.cuts.is_wary or (memory.strikes > 0 and memory.clock <= memory.soon_until)
+        has_grown = memory.clock <= self._grown_at + (len(self._high) + 1) * self._loss_gap
+        return memory.patience + (0 if climbs or is_back or has_grown else _UNEXPLAINED)
+
+    def _is_healing(self) -> bool:
+        baseline, loss = self.memory.baseline, self._high_loss()
+        rise = median(high.loss or 0.0 for high in self._high[:HIGH]) - baseline.level
+        has_fallen = loss < baseline.level + rise * 3 / 4 and not baseline.is_ruin(loss)
+        return len(self._high) > _UNEXPLAINED and has_fallen
 
     def _watch(self, step: int, reading: Reading, loss: float) -> list[Order]:
         memory, is_wary = self.memory, self.cuts.is_wary
@@ -375,11 +407,12 @@ class Policy:
         if is_above and self._is_high(loss):
             self._high.append(reading)
             self._wants_look |= len(self._high) == 2
-            patience = HIGH if self._rate_has_risen(2) else memory.patience
-            if len(self._high) < (2 if self._is_seldom else patience) or self._changed_at is not None:
+            if len(self._high) < self._patience() or self._changed_at is not None:
                 return []
-            why = f"the loss rose from {baseline.level:.4g} to {self._high_loss():.4g}"
-            return self._rewind_on_opinion(step, self._trusted(), why, self._high_loss())
+            if not self._is_healing():
+                why = f"the loss rose from {baseline.level:.4g} to {self._high_loss():.4g}"
+                return self._rewind_on_opinion(step, self._trusted(), why, self._high_loss())
+            self._high.pop()  # it is taken in below, with the others
         if is_above and memory.clock < memory.stood_down_until:
             memory.stood_down_until = memory.clock + _STOOD_DOWN
         for seen in (reading,) if is_wary else (*self._high, reading):
@@ -388,6 +421,8 @@ class Policy:
         self._high, smooth = [], memory.baseline.smooth
         # A cut lowers the loss, and easing it gives that back. Only a loss above the old one shows harm.
         creeps = is_wary and smooth > max(baseline.level, memory.sound_loss) + _CREEP * baseline.margin
+        if leap := self.cuts.leap:
+            creeps = smooth > leap.limit
         if creeps and self._changed_at is None:
             why = f"the loss crept up from {baseline.level:.4g} to {smooth:.4g}"
             return self._rewind_on_opinion(step, self._trusted(), why, smooth)
@@ -411,9 +446,10 @@ class Policy:
         newer = self._info(step)
         self._go_back(snapshot)
         evidence = self._evidence(snapshot, loss, Evidence())
-        self._trial = _Trial(
+        self._trial = Trial(
             snapshot, why, evidence, memory.clock, is_proven=False, blames_rate=True, before=loss
         )
+        self._trial.start = newer.baseline.start
         if step == snapshot.step:
             return [Rewind(snapshot.step, why, evidence)]
         self._trial.aside = step
@@ -422,25 +458,18 @@ class Policy:
 
     # Trials
 
-    def _judge(self, trial: _Trial, step: int, loss: float | None) -> list[Order]:
-        baseline, losses = trial.restored.baseline, trial.losses
+    def _judge(self, trial: Trial, step: int, loss: float | None) -> list[Order]:
         if loss is not None:
-            losses.append(loss)
-        base = max(baseline.level, baseline.smooth)
-        rise = trial.before - base if math.isfinite(trial.before) else 3 * baseline.margin
-        # A healthy run loses each withheld update, so new data should be known for that as soon as can be.
-        is_plain = trial.aside is not None and not self.cuts.rate_is_suspect and len(losses) >= _PLAINLY
-        is_plain = is_plain and all(base + 0.75 * rise <= one < math.inf for one in losses)
-        longest = _STALE + _JUDGED * (1 if self._is_seldom else _SELDOM)
-        if not is_plain and len(losses) < _JUDGED and self.memory.clock < trial.began + longest:
+            trial.losses.append(loss)
+        is_suspect, finite = self.cuts.rate_is_suspect, trial.finite
+        is_plain = not is_suspect and trial.is_plainly_bad()
+        longest = _STALE + JUDGED * (1 if self._is_seldom else _SELDOM)
+        if not is_plain and len(trial.losses) < JUDGED and self.memory.clock < trial.began + longest:
             return []
         self._trial = None
         self._judged_at = step
         self._wants_look |= trial.is_proven
-        limit = base + max(baseline.margin / 2, rise / 3)
-        finite = [loss for loss in losses if math.isfinite(loss)]
-        do_well = sum(loss <= limit for loss in finite) >= 0.8 * len(losses)
-        if not (do_well or (len(finite) == len(losses) and self.cuts.rate_is_suspect)):
+        if not (trial.does_well(mostly=bool(self.cuts.leap)) or (is_suspect and finite == trial.losses)):
             return self._accept_data(trial, step, finite)
         self.kept.drop_after(trial.restored.step)
         self._non_finite = 0
@@ -449,7 +478,7 @@ class Policy:
         resume = Resume(f"the restored weights {well}, so training goes on from them", restored)
         return [resume, *self._strike(trial, step - trial.restored.step)] if trial.blames_rate else [resume]
 
-    def _accept_data(self, trial: _Trial, step: int, finite: list[float]) -> list[Order]:
+    def _accept_data(self, trial: Trial, step: int, finite: list[float]) -> list[Order]:
         memory, baseline = self.memory, trial.restored.baseline
         loss = fmean(finite) if len(finite) > len(trial.losses) / 2 else math.nan
         badly = "give NaN or infinity too" if math.isnan(loss) else f"do badly too, at a loss of {loss:.4g}"
@@ -462,13 +491,14 @@ class Policy:
         chance = max(2 * baseline.noise, 2 * spread, (loss - baseline.level) / 3)
         if trial.aside is not None and trial.before <= loss + chance:
             self._stale = _STALE
-            orders.append(Rewind(trial.aside, f"the newer weights were no worse, at {trial.before:.4g}"))
+            undone = f"that undoes the last rewind, as the newer weights were no worse, at {trial.before:.4g}"
+            orders.append(Rewind(trial.aside, undone))
         else:
             self.kept.drop_after(trial.restored.step)
         memory.new_data = (*memory.new_data[-1:], (memory.clock, loss))
         return [*orders, *self._take_as_usual(step, baseline, loss, spread)]
 
-    def _strike(self, trial: _Trial, lost: int) -> list[Order]:
+    def _strike(self, trial: Trial, lost: int) -> list[Order]:
         """The weights were to blame, and the rate may be. `lost` updates lie between them and now."""
         memory = self.memory
         memory.strikes += 1
@@ -477,7 +507,7 @@ class Policy:
             return self._stand_down(trial)
         return self.cuts.cut()
 
-    def _stand_down(self, trial: _Trial) -> list[Order]:
+    def _stand_down(self, trial: Trial) -> list[Order]:
         """The trial has left the better weights in place."""
         memory, factor = self.memory, self.memory.factor
         why = f"{trial.why}, and {memory.strikes} rewinds in a row have not helped"

@@ -89,6 +89,7 @@ class Signs(NamedTuple):
     lost: Any = False  # the loss or a later optimizer's gradient was not finite, though `bad` does not say so
     damaged: Any = False
     changed: Any = False
+    grown: Any = False
     mended: Any = False  # BatchNorm's statistics were put back
     new_stage: Any = False
 

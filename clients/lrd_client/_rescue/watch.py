@@ -14,11 +14,13 @@ from lrd._text import plain
 from lrd.protocol import Evidence
 from lrd_client._rescue.finite import magnitude
 from lrd_client._rescue.orders import Damage
-from lrd_client._rescue.writes import WILD, ScriptWrites
+from lrd_client._rescue.writes import WILD, ScriptWrites, Write
 from lrd_client._torch.magnitudes import Magnitudes
 from lrd_client._torch.members import Members
+from lrd_client._torch.weights import sample_of, weights_of
 
 _LOOK_EVERY = 25  # updates
+_MANY = 0.1  # of a tensor's values
 _NEW = Growth()
 _KIND = attrgetter("__class__", "is_cpu", "dtype", "layout")
 _ORDINARY = Tensor, True, torch.float32, torch.strided
@@ -30,6 +32,7 @@ class Findings(NamedTuple):
     looked: int | None = None  # the step of a look, which all ranks take alike
     damage: Damage | None = None
     changed: bool = False  # by the script, and with no damage
+    grown: bool = False  # too much for training, though too little for proof
 
 
 NO_FINDINGS = Findings()
@@ -60,6 +63,7 @@ class Watch:
     def forget(self) -> None:
         """Other weights have been loaded."""
         self._past: dict[_Key, Growth] = {}
+        self._left_behind: dict[_Key, Growth] = {}  # `_past`, as it was before the last rewind
         self._until_look = _LOOK_EVERY
         self._writes.forget()
         self._drop_findings()
@@ -68,11 +72,13 @@ class Watch:
         self._drop_findings()
         self._writes.take(0, wait=True)
         self._writes.take_as_is()
-        # What the weights grew to meanwhile is no part of their past any more.
+        # What the weights grew to meanwhile is no part of their past, unless this undoes the last rewind.
+        earlier, self._left_behind = self._left_behind, dict(self._past)
         look = self._begin(0, with_state=False)
         for key, size in zip(look.keys, look.sizes.values(), strict=True):
-            if key in self._past and size < (self._past[key].largest or 0.0):
-                self._past[key] = replace(self._past[key], largest=size)
+            past = self._past.get(key, _NEW)
+            if past.largest is not None and size <= max(past.largest, earlier.get(key, _NEW).largest or 0.0):
+                self._past[key] = replace(past, largest=size)
 
     def accept_leap(self) -> None:
         self._past, self._look = {}, None
@@ -107,19 +113,40 @@ class Watch:
         self.found = NO_FINDINGS
 
     def _gather(self, step: int, *, wait: bool) -> None:
-        looked, damage, changed = self.found
+        looked, damage, changed, grown = self.found
         if (look := self._look) is not None:
             self._look, looked = None, look.step
+            grown = grown or bool(self._grown(look))
             damage = self._read(look) or damage
         if writes := self._writes.take(step, wait=wait):
-            loaded = {key for write in writes for key in write.loaded}
-            look = self._begin(step, with_state=False)
-            is_wild = not any(write.replaces for write in writes) and self._has_grown(look, loaded)
-            if found := self._read(look, loaded):
-                damage = found
-            elif not is_wild:
+            found, is_meant = self._judge(writes, step)
+            damage, grown = found or damage, grown or not is_meant
+            if is_meant:
                 changed, self.changed_at = True, writes[-1].step
-        self.found = Findings(looked, damage, changed)
+        self.found = Findings(looked, damage, changed, grown)
+
+    def _judge(self, writes: list[Write], step: int) -> tuple[Damage | None, bool]:
+        """The damage that they did, and whether they were meant. If neither, the loss is left to judge.
+
+        No accident fills a tensor in a way that torch counts. But a script may do so by mistake.
+        """
+        loaded = {key for write in writes for key in write.loaded}
+        counted = {key for write in writes for key in write.counted}
+        look = self._begin(step, with_state=False)
+        grown = {key: size for key, size in self._grown(look).items() if key not in loaded}
+        written = [one for one in weights_of(self._members) if id(one) in counted and id(one) in grown]
+        filled = {id(weight) for weight in written if _is_filled(weight, grown[id(weight)])}
+        has_leapt = any(self._past[key, ""].is_damage(size) for key, size in grown.items())
+        is_modest = filled == grown.keys() and not has_leapt and len(grown) <= len(look.keys) / 2
+        damage = self._read(look, loaded | filled)
+        return damage, damage is None and (is_modest or any(write.replaces for write in writes))
+
+    def _grown(self, look: _Look) -> dict[int, float]:
+        """The sizes of the weights that are wildly larger than ever, by id."""
+        sizes = zip(look.keys, look.sizes.values(), strict=True)
+        large = [(key, size) for key, size in sizes if not (size <= WILD or key[1])]
+        known = [(key, size) for key, size in large if self._past.get(key, _NEW).largest is not None]
+        return {key[0]: size for key, size in known if self._growth(key, size) > WILD}
 
     def _begin(self, step: int, *, with_state: bool) -> _Look:
         tensors: dict[_Key, Tensor] = {
@@ -146,11 +173,11 @@ class Watch:
         are_ordinary = tensors.keys() <= self._past.keys() and set(map(_KIND, values)) == {_ORDINARY}
         return {} if are_ordinary and math.isfinite(magnitude(values)) else tensors
 
-    def _read(self, look: _Look, loaded: set[int] | None = None) -> Damage | None:
-        """A moment may leap with any hard batch, and a weight that was `loaded` may have any size."""
+    def _read(self, look: _Look, filled: set[int] | None = None) -> Damage | None:
+        """A moment may leap with any hard batch, and a weight that the script has `filled` to any size."""
         damaged: list[tuple[_Key, float]] = []
         for key, size in zip(look.keys, look.sizes.values(), strict=True):
-            growth, may_leap = self._past.get(key, _NEW), key[1] or (loaded and key[0] in loaded)
+            growth, may_leap = self._past.get(key, _NEW), key[1] or (filled and key[0] in filled)
             if growth.has_turned_non_finite(size) or (growth.is_leap(size) and not may_leap):
                 damaged.append((key, size))
             elif not key[1] or growth.largest is None:  # of a moment, all that counts is that it was finite
@@ -172,16 +199,10 @@ class Watch:
         # Where several are NaN, nothing says in which it began.
         is_singled_out = sum(not (key[1] or math.isfinite(size)) for key, size in damaged) < 2
         evidence = Evidence(name if is_singled_out else None, numbers=numbers)
-        return Damage(text, evidence, len(damaged) > 1, all(math.isfinite(size) for _, size in damaged))
-
-    def _has_grown(self, look: _Look, loaded: set[int]) -> bool:
-        """Too little for proof, but more than a script would mean. So the loss is left to judge the write."""
-        sizes = zip(look.keys, look.sizes.values(), strict=True)
-        return any(
-            self._growth(key, size) > WILD
-            for key, size in sizes
-            if key in self._past and key[0] not in loaded
-        )
+        is_finite = all(math.isfinite(size) for _, size in damaged)
+        written = self._writes.counted_lately(look.step)
+        is_written = all(key[0] in written and not key[1] for key, _ in damaged)
+        return Damage(text, evidence, len(damaged) > 1, is_finite, is_written)
 
     def _growth(self, key: _Key, size: float) -> float:
         return size / max(self._past[key].largest or 0.0, 1.0) if math.isfinite(size) else math.inf
@@ -195,3 +216,9 @@ class Watch:
             if id(weight) == key
         ]
         return plain(names[0][:200]) if names else "a weight that is no longer trained"
+
+
+def _is_filled(weight: Tensor, largest: float) -> bool:
+    """Whether many of its values are of the order of the largest, and not just a few that have flipped."""
+    values = sample_of(weight)
+    return values is not None and bool((values.float().abs() > largest / 10).float().mean() > _MANY)

@@ -21,7 +21,7 @@ from lrd_client._torch.readback import HostCopy
 
 _ROUTINE = 4  # updates
 _TENSORS = 24  # how many weights are sampled, and as many buffers
-WILD = 3.0  # no script makes its weights this many times as large on purpose, but by loading them
+WILD = 3.0  # a write that makes weights this many times as large may be an accident
 _MOST_WAITING = 8
 
 _VERSION, _IS_TRAINED = attrgetter("_version"), attrgetter("requires_grad")
@@ -32,6 +32,7 @@ class Write(NamedTuple):
     step: int  # of the update that it came before
     loaded: frozenset[int]  # the ids of the weights that `load_state_dict` filled
     replaces: bool  # a tensor, which no accident does
+    counted: frozenset[int] = frozenset()  # the ids of the tensors that torch knows the script has written
 
 
 class _Place(NamedTuple):
@@ -147,9 +148,19 @@ class ScriptWrites:
             if not (wait or is_here or write.step < step or len(self.waiting) > _MOST_WAITING):
                 break
             self.waiting.popleft()
-            if self._is_deliberate(comparison):
-                found.append(write)
+            counted = self._unusual("counted", comparison.counted, write.step)
+            if self._is_deliberate(comparison._replace(counted=counted)):
+                found.append(write._replace(counted=self._ids(counted)))
         return found
+
+    def counted_lately(self, step: int) -> frozenset[int]:
+        """The ids of the tensors that the script has just written, even if it always does."""
+        last = self._last.items()
+        return self._ids({name for (kind, name), at in last if kind == "counted" and step - at <= _ROUTINE})
+
+    def _ids(self, names: set[str]) -> frozenset[int]:
+        pairs = zip(self._places, self._tensors, strict=True)
+        return frozenset(id(tensor) for place, tensor in pairs if place.name in names)
 
     def _is_deliberate(self, comparison: _Comparison) -> bool:
         write, replaced, counted, sampled, values, is_first = comparison
@@ -164,17 +175,18 @@ class ScriptWrites:
                     if int(flags.sum()) > (place.is_weight and len(flags) > 1):  # one weight is an accident
                         pairs[place.name] = pair
         replaced = self._unusual("replaced", replaced, write.step)
-        counted = self._unusual("counted", counted, write.step)
         altered = self._unusual("altered", set(pairs), write.step)
         # A load stands out even among writes that come at every update.
-        is_load = self._unusual("loaded", set(map(str, write.loaded)), write.step) and pairs
+        is_load = self._unusual("loaded", set(map(str, write.loaded)), write.step)
         if is_first or not (replaced or counted or altered or is_load):
             return False
         if replaced or is_load:
             return True
-        if not altered:  # if several show no change, they were put back, as after a look at an average
-            return sum(place.name in counted for place in places) < 2
-        weights = [pairs[place.name] for place in places if place.is_weight and place.name in altered]
+        if not altered:  # if most were written and show no change, they were put back, as after an average
+            trained = [self._places[index].name for index in self._chosen if self._are_trained[index]]
+            return len(counted.intersection(trained)) <= max(len(trained) / 2, 1)
+        uncounted = altered - counted
+        weights = [pairs[place.name] for place in places if place.is_weight and place.name in uncounted]
         if not weights:
             return True
         before, after = torch.cat(weights, 1).norm(dim=1).tolist()

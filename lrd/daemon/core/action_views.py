@@ -258,4 +258,4 @@ def _past_the_end(run: Run, step: int) -> tuple[str, ...]:
 def _short(rewind: Action, back: int) -> tuple[str, ...]:
     if back >= rewind.steps or rewind.to is not None:
         return ()
-    return (f"warning: the oldest snapshot is only {back:,} steps back, not {rewind.steps:,}",)
+    return (f"warning: the nearest snapshot is only {back:,} steps back, not {rewind.steps:,}",)

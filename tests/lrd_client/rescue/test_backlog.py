@@ -16,6 +16,7 @@ from support.snapshots import go_back, rescuer
 
 KINDS = {**curves.HEALTHY, **{f"diverging {name}": kind for name, kind in curves.DIVERGING.items()}}
 EVENTS = [{"bad": True}, {"damage": Damage("it leapt")}, {"changed": True}, {"new_stage": True}]
+EVENTS += [{"grown": True}, {"loss": None}]
 
 
 def readings(kind, count, rough=0.0):
@@ -26,7 +27,7 @@ def readings(kind, count, rough=0.0):
         reading = Reading(step, loss * level if math.isfinite(loss) else None, norm, rate, looked=looked)
         if chance.random() < rough:
             rate, level = chance.choice([rate, 0.2, 1.0, 50.0]), chance.choice([level, 0.5, 1.0, 1.15, 4.0])
-            event, ends = chance.choice([*EVENTS, {"loss": None}]), step + chance.choice([1, 1, 2, 12])
+            event, ends = chance.choice(EVENTS), step + chance.choice([1, 1, 2, 12])
         yield replace(reading, **event) if step < ends else reading
 
 

@@ -10,6 +10,7 @@ from torch.nn.utils import prune
 
 from lrd import LrdError
 from lrd_client import EMA
+from lrd_client._rescue import samples
 from lrd_client._torch.magnitudes import Magnitudes
 from support.patient import Patient, same
 
@@ -56,6 +57,80 @@ def test_an_accident_is_not_taken_for_purpose(accident):
     good = run.train_to(50).weights()
     accident(run.train_to(64).model)
     assert same(run.train_to(72).weights(), good)
+
+
+def test_a_wild_write_that_the_newer_weights_do_better_with_stays(capsys):
+    run = Patient().train_to(60)
+    with torch.no_grad():
+        run.model[0].weight.mul_(500)
+    plain = run.loss
+    run.loss = lambda: plain() + (3 if run.model[0].weight.abs().max() > 100 else 50)
+    assert run.train_to(150).model[0].weight.abs().max() > 100
+    assert capsys.readouterr().err.count("rewound") == 2
+
+
+@pytest.mark.parametrize("every", [1, 7, 40])
+@pytest.mark.parametrize("value", [-1e4, -torch.inf])
+def test_a_mask_that_the_script_insists_on_never_stops_the_run(value, every, capsys):
+    run = Patient()
+    run.model.gate = gate = nn.Parameter(torch.zeros(20))
+    run.optimizers[0].add_param_group({"params": [gate]})
+    plain = run.loss
+    run.loss = lambda: plain() * gate.softmax(0).sum()
+    for step in range(80, 600):
+        if run.train_to(step).passes % every == 0:
+            with torch.no_grad():
+                gate[0] = value
+    assert gate[0] < -9000
+    assert run.is_well()
+    assert "if that was meant, write it with load_state_dict" in capsys.readouterr().err
+
+
+def test_a_write_that_keeps_ruining_the_loss_is_no_mask():
+    run = Patient().train_to(70)
+
+    def train():
+        for step in range(70, 300):
+            with torch.no_grad():
+                run.model[3].weight[0, 0] = 3e4
+            run.train_to(step)
+
+    with pytest.raises(LrdError, match="rescue has given up"):
+        train()
+
+
+def test_a_flip_in_a_tensor_whose_values_are_all_growing_is_no_fill():
+    run = Patient()
+    run.hook.record = lambda loss: None
+    torch.no_grad()(run.train_to(20).model[1].weight.__setitem__)(0, 3e4)
+    assert largest(run.train_to(24)) < 5
+
+
+def test_three_flips_of_one_weight_that_the_loss_hardly_shows_are_each_rewound():
+    run = Patient()
+    for step in 70, 110, 150:
+        torch.no_grad()(run.train_to(step).model[0].weight.__setitem__)((0, 0), 3e4)
+        assert largest(run.train_to(step + 5)) < 5
+
+
+def zero_a_unit(model):
+    with torch.no_grad():
+        model[0].weight[9].zero_()
+        model[0].bias[9].zero_()
+
+
+def load_with_a_unit_zeroed(model):
+    zero_a_unit(other := copy.deepcopy(model))
+    model.load_state_dict(other.state_dict())
+
+
+@pytest.mark.parametrize("change", [zero_a_unit, load_with_a_unit_zeroed])
+def test_a_change_that_the_sample_misses_stays_done(change, monkeypatch):
+    monkeypatch.setattr(samples, "_RUN", 1)
+    run = Patient(corrupt=[68]).train_to(60)
+    change(run.model)
+    assert largest(run.train_to(80)) < 5
+    assert min(snapshots(run)) > 60
 
 
 def test_a_size_that_was_rewound_away_does_not_hide_a_later_leap(capsys):

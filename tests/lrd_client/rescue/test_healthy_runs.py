@@ -16,6 +16,11 @@ from support.patient import Patient, same
         "pruning through .data",
         "quantisation switched on",
         "a new head is loaded",
+        "a head is filled anew",
+        "layers are rescaled",
+        "a rare task",
+        "two tasks of unequal loss",
+        "a short last phase",
         "targets of 300,000",
     ],
 )

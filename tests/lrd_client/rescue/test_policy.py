@@ -81,7 +81,7 @@ def test_a_warm_restart_is_no_trouble():
 def test_damage_is_rewound_once_with_no_cut_even_if_a_snapshot_holds_it(onset):
     world = World(lambda step, factor: 0.25 * (onset <= step < onset + 4)).run_to(900)
     [(when, to_step)] = world.all(Rewind)
-    assert onset - 40 < to_step <= onset < when < onset + 10
+    assert onset - 40 < to_step <= onset < when < onset + 30
     assert (world.damage, world.factors) == (0, [])
 
 
@@ -97,10 +97,11 @@ def test_easing_waits_ever_longer_if_it_brings_the_trouble_back():
     assert world.damage == 0
 
 
-def test_a_cut_ends_at_once_when_the_rate_that_caused_it_is_gone():
+@pytest.mark.parametrize(("rate", "factors"), [(10, [0.5, 0.25]), (50, [1 / 64])])
+def test_a_cut_ends_at_once_when_the_rate_that_caused_it_is_gone(rate, factors):
     world = World(lambda step, factor: step >= 500 and world.rate * factor > 3).run_to(500)
-    world.rate = 32
-    assert world.run_to(700).factor == 1 / 16
+    world.rate = rate
+    assert world.run_to(700).factors == factors
     world.rate = 1
     assert world.run_to(702).factor == 1
 
@@ -119,12 +120,58 @@ def test_a_loss_that_a_cut_had_lowered_may_rise_again_when_it_is_eased():
 
 def test_a_cut_is_not_eased_to_a_rate_that_only_ever_did_harm():
     world = World(lambda step, factor: 500 <= step < 1000 and factor > 0.2).run_to(500)
-    world.rate = 20
+    world.rate = 16
     assert world.run_to(1000).factors == [0.5, 0.25, 0.125]
     world.rate = 7  # a schedule that decays must not be undone by easing
     assert world.run_to(1200).factor == 0.125
     world.rate = 1
     assert world.run_to(1400).factor == 1
+
+
+def test_a_leap_of_the_rate_that_does_a_little_harm_is_undone_while_the_schedule_goes_on():
+    world = World(lambda step, factor: 0.02 * (world.rate * factor > 10))
+    world.run_to(1010).rate = 50
+    for step in range(1010, 2000):
+        world.run_to(step).rate *= 0.998
+    assert (world.all(Rewind)[0][1], world.factors, world.damage) == (1000, [1 / 64], 0)
+
+
+def test_a_leap_that_is_only_partly_taken_back_has_its_cut_eased():
+    world = World(lambda step, factor: world.rate * factor > 10)
+    world.run_to(500).rate = 64
+    world.run_to(600).rate = 2
+    assert world.run_to(1000).factor == 1
+
+
+def test_a_leap_of_the_rate_that_does_no_harm_is_left_alone():
+    world = World().run_to(1010)
+    world.rate = 50
+    assert {type(order) for _, order in world.run_to(1200).orders} == {Keep}
+    assert world.policy.kept[-1].step > 1170
+
+
+def test_a_leap_that_may_end_a_warm_up_is_left_alone_though_the_loss_rises_a_little():
+    policy, chance = Policy(4, 25), random.Random(0)
+    for step in range(400):
+        loss, rate = (2.3, 1e-6) if step < 200 else (2.5, 1e-4)
+        reading = Reading(step, loss + chance.gauss(0, 0.05), rate=rate, looked=step)
+        assert policy.decide(step + 1, reading) in ([], [Keep()])
+
+
+@pytest.mark.parametrize(
+    ("data", "is_tried"),
+    [
+        (lambda since: 3 * (since < 20), False),
+        (lambda since: 3 * 0.97**since, False),
+        (lambda since: 3, True),
+        (lambda since: 1e4 * 0.97**since, True),
+    ],
+    ids=["it passes", "it is being learnt", "it stays", "it falls from ruin"],
+)
+def test_a_jump_that_nothing_explains_is_given_time(data, is_tried):
+    world = World(data=lambda step: step >= 500 and data(step - 500))
+    assert not world.run_to(524).all(Rewind)
+    assert bool(world.run_to(700).all(Rewind)) == is_tried
 
 
 def test_slow_harm_after_a_rewind_does_not_become_usual():
@@ -173,16 +220,16 @@ def test_with_no_end_to_an_opinion_it_stands_down_with_the_better_weights():
     assert len(world.run_to(2530).all(Rewind)) == len(rewinds) + 1
 
 
-@pytest.mark.parametrize("delay", [0, 2, 6])
+@pytest.mark.parametrize("delay", [0, 2, 20, 27])
 def test_a_new_stage_makes_a_higher_loss_usual_even_during_a_trial(delay):
     world = World(data=lambda step: 5 * (step >= 500)).run_to(500 + delay)
     weights = world.policy.kept[-1].step
     orders = world.policy.decide(world.step, Reading(world.step - 1, new_stage=True))
     assert [order.to_step for order in orders if isinstance(order, Rewind)] == (
-        [weights] if delay == 6 else []
+        [weights] if delay == 27 else []
     )
     earlier = len(world.all(Rewind))
-    assert (len(world.run_to(900).all(Rewind)), earlier) == (earlier, delay == 6)
+    assert (len(world.run_to(900).all(Rewind)), earlier) == (earlier, delay == 27)
     world.harm = lambda step, factor: 20 * (step == 900)
     assert (len(world.run_to(930).all(Rewind)), world.damage) == (earlier + 1, 0)
 
