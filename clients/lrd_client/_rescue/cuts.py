@@ -133,7 +133,8 @@ class Cuts:
         memory = self._memory
         if memory.factor == 1 or self.hidden:
             return []
-        if not 0 < self.rate / memory.factor <= 1.25 * memory.sound_rate < memory.uncut_rate / 2:
+        own, borne = self.rate / memory.factor, 1.25 * memory.sound_rate
+        if not (0 < own <= borne and memory.uncut_rate > min(2 * borne, 4 * own)):
             return []
         self.lose()
         memory.strikes = 0

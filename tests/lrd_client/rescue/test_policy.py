@@ -143,6 +143,15 @@ def test_a_leap_that_is_only_partly_taken_back_has_its_cut_eased():
     assert world.run_to(1000).factor == 1
 
 
+def test_the_cut_of_a_leap_late_in_a_decay_ends_with_the_leap():
+    world = World(lambda step, factor: step > 900 and world.rate * factor > 1)
+    world.run_to(500).rate = 0.045
+    world.run_to(1000).rate *= 50
+    assert world.run_to(1030).factor == 1 / 64
+    world.rate = 0.045
+    assert world.run_to(1032).factor == 1
+
+
 def test_a_leap_of_the_rate_that_does_no_harm_is_left_alone():
     world = World().run_to(1010)
     world.rate = 50

@@ -57,10 +57,11 @@ def test_every_act_is_on_record_and_an_export_replays_them_all(stopped_daemon, t
     assert {to_step for _, to_step in by_rate} == {85}
     assert acts[0] == ("skipped", 30, None)
     history = lrctl("history").stdout
-    for words in "back to step 50: the loss rose from", "8 updates were withheld", "scale 0.5", "via rescue":
+    cut = f"scale {1 / 256:g}"
+    for words in "back to step 50: the loss rose from", "8 updates were withheld", cut, "via rescue":
         assert words in history
     watched = lrctl("watch", COLUMNS="200").stdout
-    for words in "back to step 50: the loss rose from", "a gradient was not finite", "scale 0.5":
+    for words in "back to step 50: the loss rose from", "a gradient was not finite", cut:
         assert words in watched
     until(lambda: notices.exists() and notices.read_text().count("\n") >= 4)
     told = {(notice["event"], notice["via"]) for notice in map(json.loads, notices.read_text().splitlines())}
