@@ -45,7 +45,8 @@ class RateLeap(NamedTuple):
 
     step: int
     rate_before: float
-    limit: float  # a smoothed loss above this shows harm
+    limit: float  # once the rate is back, a smoothed loss above this shows that harm is left
+    may_be_undone: bool  # False if it may be the end of a warm-up
 
 
 class Cuts:
@@ -53,22 +54,28 @@ class Cuts:
 
     def __init__(self, memory: Memory) -> None:
         self.rate = 0.0  # of the latest update, with the cut
+        self.previous_rate = 0.0  # and of the one before
         self.hidden: Hidden = None
         self.leap: RateLeap | None = None  # until the loss has shown what it does
         self._memory = memory
 
     def follow(self, step: int, rate: float) -> None:
         """The update at `step` has used `rate`."""
-        before, self.rate, baseline = self.rate, rate, self._memory.baseline
+        before, baseline = self.rate, self._memory.baseline
+        self.previous_rate, self.rate = before, rate
         is_leap = 0 < _LEAP * before < rate and rate > 2 * baseline.peak_rate
-        if is_leap and self.leap is None and self._has_warmed_up(before):
+        if is_leap and self.leap is None and math.isfinite(baseline.margin):
             limit = max(baseline.level + 1.5 * baseline.noise, baseline.smooth + baseline.noise)
-            self.leap = RateLeap(step, before, limit)
+            self.leap = RateLeap(step, before, limit, self._has_warmed_up(before))
 
     @property
     def is_wary(self) -> bool:
         """The slow harm of a rate that is still too high must not become usual."""
         return self._memory.factor < 1 and self._memory.clock <= self._memory.soon_until
+
+    def leap_has_harmed(self, smooth: float) -> bool:
+        """While the higher rate lasts, a somewhat higher loss may be the price of a better end."""
+        return self.leap is not None and self.rate < 2 * self.leap.rate_before and smooth > self.leap.limit
 
     @property
     def rate_is_suspect(self) -> bool:
@@ -99,7 +106,7 @@ class Cuts:
         """After a strike: the weights were to blame, and the rate may be."""
         memory, leap = self._memory, self.leap
         self.leap = None
-        times = self.rate / leap.rate_before if leap else 1.0  # the leap may be over by now
+        times = self.rate / leap.rate_before if leap and leap.may_be_undone else 1.0
         if undoes_leap := _LEAP < times <= _MOST_UNDONE:
             why = f"the rate had leapt {times:.0f}-fold"
         elif memory.strikes > 1:
@@ -160,7 +167,7 @@ class Cuts:
         return [Scale(memory.factor, f"the run is calm, at a loss of {baseline.smooth:.4g}")]
 
     def _has_warmed_up(self, rate: float) -> bool:
-        """The rate has begun to decay, or has halved the loss. A warm-up may well end with a leap."""
+        """The rate has begun to decay, or has halved the loss."""
         baseline = self._memory.baseline
         has_halved = baseline.has_fallen and baseline.level < baseline.start / 2
         return rate <= 1.1 * baseline.rate and (has_halved or baseline.rate < 0.9 * baseline.peak_rate)

@@ -45,7 +45,7 @@ NON_FINITE, HOPELESS = 10, 100  # updates in a row
 MOST_REWINDS = 10  # in a row, each soon after the last
 _MOST_HIGH = 40  # losses in a row
 _UNEXPLAINED = 21  # more of them, if nothing points to the weights
-_PROBATION = 50  # updates in which a leap of the rate may show its harm
+_PROBATION = 100  # updates in which a leap of the rate may show its harm
 _AT_ONCE = 10  # updates after a trial
 _STALE = 2  # readings that may still be about the old weights: one is read late, and one recorded late
 _SELDOM = 4  # readings between two losses, beyond which a trial would cost too much
@@ -73,6 +73,7 @@ class Policy:
         self._changed_at: int | None = None  # the step of the first snapshot with the script's latest change
         self._after_change = 0
         self._high: list[Reading] = []  # the latest, if they are above the limit
+        self._rate_before_high = 0.0  # the last that has surely acted before the first of them
         self._non_finite = 0  # in a row
         self._judged_at = -1  # the step at which the last trial ended
         self._undone: str | None = None  # the tensor of the last proof, if the script had written it
@@ -166,10 +167,10 @@ class Policy:
         elif orders := self._watch(step, reading, loss):
             return orders
         if memory.factor == 1:
-            return [] if self._high or self.cuts.leap else self.keep(step)
+            return [] if self._high else self.keep(step)
         baseline = memory.baseline
         creeps = self.cuts.is_wary and baseline.smooth > baseline.level + 2 * baseline.noise
-        if self._high or creeps or self.cuts.leap:
+        if self._high or creeps:
             return self.cuts.end_if_needless()
         return [*(self.cuts.end_if_needless() or self.cuts.ease()), *self.keep(step)]
 
@@ -381,10 +382,12 @@ class Policy:
         memory, level = self.memory, self.memory.baseline.level
         if self._is_seldom:
             return 2
-        if self._rate_has_risen(2):
+        first, loss = self._high[0].loss or 0.0, self._high_loss()
+        # A new phase brings its data and its rate together. Its first loss is high already, and then falls.
+        is_new_phase = 2 * self._rate_before_high < self.cuts.rate and loss < first
+        if self._rate_has_risen(2) and not is_new_phase:
             return HIGH
-        loss = self._high_loss()
-        climbs = loss - level > 2 * ((self._high[0].loss or 0.0) - level)
+        climbs = loss - level > 2 * (first - level)
         is_back = self.cuts.is_wary or (memory.strikes > 0 and memory.clock <= memory.soon_until)
         has_grown = memory.clock <= self._grown_at + (len(self._high) + 1) * self._loss_gap
         return memory.patience + (0 if climbs or is_back or has_grown else _UNEXPLAINED)
@@ -405,6 +408,7 @@ class Policy:
             if is_above and not self._rate_has_risen(2):
                 return self._take_as_usual(step, baseline, loss, (loss - baseline.level) / 5)
         if is_above and self._is_high(loss):
+            self._rate_before_high = self._rate_before_high if self._high else self.cuts.previous_rate
             self._high.append(reading)
             self._wants_look |= len(self._high) == 2
             if len(self._high) < self._patience() or self._changed_at is not None:
@@ -421,9 +425,7 @@ class Policy:
         self._high, smooth = [], memory.baseline.smooth
         # A cut lowers the loss, and easing it gives that back. Only a loss above the old one shows harm.
         creeps = is_wary and smooth > max(baseline.level, memory.sound_loss) + _CREEP * baseline.margin
-        if leap := self.cuts.leap:
-            creeps = smooth > leap.limit
-        if creeps and self._changed_at is None:
+        if (creeps or self.cuts.leap_has_harmed(smooth)) and self._changed_at is None:
             why = f"the loss crept up from {baseline.level:.4g} to {smooth:.4g}"
             return self._rewind_on_opinion(step, self._trusted(), why, smooth)
         if max(loss, smooth) <= baseline.level + 2 * baseline.noise or not baseline.count:
