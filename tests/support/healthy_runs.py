@@ -370,6 +370,10 @@ def warm_up_by_epoch(step):
     return max(3e-6, 3e-3 * min(step // 100, 3) / 3)
 
 
+def second_phase(step):
+    return 2e-3 if step < 400 else 0.05 * (600 - step) / 200
+
+
 def annealed_vae(guard):
     """The weight of the KL term goes from 0 to 1 three times."""
     encoder, decoder = model = nn.ModuleList([mlp(2, 32, 4), mlp(2, 32, 2)])
@@ -430,6 +434,7 @@ KINDS = {
     "two tasks of unequal loss": partial(two_tasks, is_second=lambda step: step // 20 % 2, weight=30),
     "a rare task": partial(two_tasks, is_second=lambda step: step % 200 >= 190),
     "a short last phase": partial(two_tasks, is_second=lambda step: step >= 500, steps=530),
+    "a second phase at 25 times the rate": partial(classifier, rate=second_phase),
     "a warm-up by epochs": partial(classifier, rate=warm_up_by_epoch),
     "a VAE with an annealed KL term": annealed_vae,
     "targets that grow 100,000-fold": partial(large_targets, since=150),

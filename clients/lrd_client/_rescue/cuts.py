@@ -122,7 +122,7 @@ class Cuts:
         memory.uncut_rate = self.rate / memory.factor
         memory.eased = False
         if undoes_leap:
-            memory.factor /= 2 ** round(math.log2(times))
+            memory.factor = float(f"{memory.factor / times:.2g}")
             memory.ease_at = None
         else:
             memory.factor /= 2

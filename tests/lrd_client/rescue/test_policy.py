@@ -97,7 +97,7 @@ def test_easing_waits_ever_longer_if_it_brings_the_trouble_back():
     assert world.damage == 0
 
 
-@pytest.mark.parametrize(("rate", "factors"), [(10, [0.5, 0.25]), (50, [1 / 64])])
+@pytest.mark.parametrize(("rate", "factors"), [(10, [0.5, 0.25]), (50, [0.02])])
 def test_a_cut_ends_at_once_when_the_rate_that_caused_it_is_gone(rate, factors):
     world = World(lambda step, factor: step >= 500 and world.rate * factor > 3).run_to(500)
     world.rate = rate
@@ -128,12 +128,27 @@ def test_a_cut_is_not_eased_to_a_rate_that_only_ever_did_harm():
     assert world.run_to(1400).factor == 1
 
 
-def test_a_leap_of_the_rate_that_does_a_little_harm_is_undone_while_the_schedule_goes_on():
-    world = World(lambda step, factor: 0.02 * (world.rate * factor > 10))
-    world.run_to(1010).rate = 50
-    for step in range(1010, 2000):
+def test_a_leap_of_the_rate_is_undone_while_the_schedule_goes_on():
+    world = World(lambda step, factor: world.rate * factor > 10)
+    world.run_to(1003).rate = 50
+    for step in range(1003, 2000):
         world.run_to(step).rate *= 0.998
-    assert (world.all(Rewind)[0][1], world.factors, world.damage) == (1000, [1 / 64], 0)
+    assert (len(world.all(Rewind)), world.factors, world.damage) == (1, [0.02], 0)
+
+
+@pytest.mark.parametrize(("length", "rewinds"), [(30, [1000]), (500, [])])
+def test_a_little_harm_from_a_leap_of_the_rate_is_rewound_only_once_the_rate_is_back(length, rewinds):
+    world = World(lambda step, factor: 0.03 * (1010 <= step < 1020))
+    world.run_to(1010).rate = 50
+    world.run_to(1010 + length).rate = 1
+    assert [to_step for _, to_step in world.run_to(1600).all(Rewind)] == rewinds
+    assert world.factors == []
+
+
+def test_a_new_phase_with_its_own_rate_is_given_time():
+    world = World(data=lambda step: step >= 500 and 3 * 0.97 ** (step - 500))
+    world.run_to(500).rate = 25
+    assert {type(order) for _, order in world.run_to(800).orders} == {Keep}
 
 
 def test_a_leap_that_is_only_partly_taken_back_has_its_cut_eased():
@@ -147,7 +162,7 @@ def test_the_cut_of_a_leap_late_in_a_decay_ends_with_the_leap():
     world = World(lambda step, factor: step > 900 and world.rate * factor > 1)
     world.run_to(500).rate = 0.045
     world.run_to(1000).rate *= 50
-    assert world.run_to(1030).factor == 1 / 64
+    assert world.run_to(1030).factor == 0.02
     world.rate = 0.045
     assert world.run_to(1032).factor == 1
 
@@ -159,12 +174,10 @@ def test_a_leap_of_the_rate_that_does_no_harm_is_left_alone():
     assert world.policy.kept[-1].step > 1170
 
 
-def test_a_leap_that_may_end_a_warm_up_is_left_alone_though_the_loss_rises_a_little():
-    policy, chance = Policy(4, 25), random.Random(0)
-    for step in range(400):
-        loss, rate = (2.3, 1e-6) if step < 200 else (2.5, 1e-4)
-        reading = Reading(step, loss + chance.gauss(0, 0.05), rate=rate, looked=step)
-        assert policy.decide(step + 1, reading) in ([], [Keep()])
+def test_a_leap_that_may_end_a_warm_up_is_only_halved():
+    world = World(lambda step, factor: 3 * (world.rate * factor > 30))
+    world.run_to(60).rate = 50
+    assert world.run_to(200).factors == [0.5]
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_a_script_that_reads_should_stop_is_stopped(runs_actions):
 def test_a_cut_and_its_end_survive_a_resume_from_just_before_the_cut():
     run = Patient().train_to(70)
     run.optimizers[0].param_groups[0]["lr"] = 2
-    while run.hook.lr != 2 / 256:
+    while run.passes == 70 or run.hook.lr == 2:
         checkpoint = copy.deepcopy([run.model.state_dict(), run.optimizers[0].state_dict()])
         assert run.train_to(run.passes + 1).passes < 100
     cut_at = run.passes - 1
@@ -103,8 +103,9 @@ def test_a_cut_and_its_end_survive_a_resume_from_just_before_the_cut():
     resumed.model.load_state_dict(checkpoint[0])
     resumed.optimizers[0].load_state_dict(checkpoint[1])
     resumed.passes = cut_at
-    assert resumed.train_to(cut_at + 1).hook.lr == 2 / 256
+    assert resumed.train_to(cut_at + 1).hook.lr == 0.01
     resumed.optimizers[0].param_groups[0]["lr"] = 0.01
+    assert resumed.train_to(cut_at + 2).hook.lr < 0.001
     assert resumed.train_to(cut_at + 30).hook.lr == 0.01
     assert resumed.is_well()
 
@@ -223,7 +224,7 @@ def test_easing_a_cut_never_lowers_a_rate_that_was_set_since(group):
 def test_trouble_at_a_rate_that_was_set_over_a_cut_cuts_that_rate():
     run = cut_twice()
     run.hook.set(2, force=True)
-    train_to_rate(run, 2 / 1024, run.passes + 40)
+    train_to_rate(run, 2 * 0.0013, run.passes + 40)
 
 
 @pytest.mark.parametrize("automatic", [True, False])

@@ -57,7 +57,7 @@ def test_every_act_is_on_record_and_an_export_replays_them_all(stopped_daemon, t
     assert {to_step for _, to_step in by_rate} == {85}
     assert acts[0] == ("skipped", 30, None)
     history = lrctl("history").stdout
-    cut = f"scale {1 / 256:g}"
+    cut = "scale 0.005"
     for words in "back to step 50: the loss rose from", "8 updates were withheld", cut, "via rescue":
         assert words in history
     watched = lrctl("watch", COLUMNS="200").stdout
