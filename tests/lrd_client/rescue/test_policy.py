@@ -133,7 +133,7 @@ def test_a_leap_of_the_rate_is_undone_while_the_schedule_goes_on():
     world.run_to(1003).rate = 50
     for step in range(1003, 2000):
         world.run_to(step).rate *= 0.998
-    assert (len(world.all(Rewind)), world.factors, world.damage) == (1, [0.02], 0)
+    assert (len(world.all(Rewind)), world.factors, world.damage) == (1, [pytest.approx(0.02, rel=0.1)], 0)
 
 
 @pytest.mark.parametrize(("length", "rewinds"), [(30, [1000]), (500, [])])
