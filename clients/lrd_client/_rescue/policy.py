@@ -448,10 +448,10 @@ class Policy:
         newer = self._info(step)
         self._go_back(snapshot)
         evidence = self._evidence(snapshot, loss, Evidence())
+        start = newer.baseline.start
         self._trial = Trial(
-            snapshot, why, evidence, memory.clock, is_proven=False, blames_rate=True, before=loss
+            snapshot, why, evidence, memory.clock, is_proven=False, blames_rate=True, before=loss, start=start
         )
-        self._trial.start = newer.baseline.start
         if step == snapshot.step:
             return [Rewind(snapshot.step, why, evidence)]
         self._trial.aside = step
