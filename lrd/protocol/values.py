@@ -112,6 +112,7 @@ class RescueEvent(Struct, frozen=True, omit_defaults=True):
     optimizer: int | None = None  # the first that was skipped, if others had stepped already
     message: str = ""
     evidence: Evidence | None = None
+    in_actions: bool = False  # a rewind inside `run_actions()`, and not as an update ended
 
     @property
     def event(self) -> Literal["skipped", "rewound"] | None:

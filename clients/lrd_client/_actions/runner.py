@@ -77,6 +77,10 @@ class ActionRunner(Callback):
             return False
         return self.executor.run_due(self._active, others=False)
 
+    def look_again(self) -> None:
+        """Have the next `run_actions()` call `before_actions`, even with no news."""
+        self._state.due = 0
+
     def hear_news_with_no_update(self) -> None:
         """A GradScaler has left an update out. A rewind must arrive even if it leaves all out from now on."""
         if (run := self._active) is None or self.busy:

@@ -104,17 +104,19 @@ class Effects:
     def rewind(
         self, step: int, passes: int, to_step: int, why: str, evidence: Evidence | None = None
     ) -> None:
-        self._snapshots.restore(to_step)
-        self._checker.after_rewind()
-        self._rewound()
-        self.rewound_at = step
+        self._restore(step, to_step)
         if evidence is not None:
             numbers = {**evidence.numbers, "rewound_updates": step - to_step}
             evidence = replace(
                 evidence, numbers={k: v for k, v in numbers.items() if v is None or math.isfinite(v)}
             )
-        late = to_step in self._late
-        self.note(RescueEvent("rewound", step, to_step, passes, late, message=why, evidence=evidence))
+        event = RescueEvent("rewound", step, to_step, passes, to_step in self._late, None, why, evidence)
+        self.note(replace(event, in_actions=self._actions.busy))
+
+    def replay(self, event: RescueEvent, step: int, *, again: bool = False) -> None:
+        self._restore(step, event.to_step)
+        if not again:
+            self.note(replace(event, evidence=None))
 
     def expect_another_loss(self) -> None:
         """The loss has risen for a known reason, which health must not take for a divergence."""
@@ -162,6 +164,12 @@ class Effects:
     def try_again(self) -> None:
         self._gave_up = self._run.shared_state.action_state.gave_up = None
         self._withheld = 0
+
+    def _restore(self, step: int, to_step: int) -> None:
+        self._snapshots.restore(to_step)
+        self._checker.after_rewind()
+        self._rewound()
+        self.rewound_at = step
 
     def _tell_of_mending(self, step: int) -> None:
         if step >= self._quiet_until:

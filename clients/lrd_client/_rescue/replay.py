@@ -1,6 +1,10 @@
-"""The skips and rewinds of an export, which take the policy's place in a replay."""
+"""The skips and rewinds of an export, which take the policy's place in a replay.
 
-from collections.abc import Sequence
+A rewind inside `run_actions()` also undid what the script had done since the update, as to an average.
+The replaying script may not call that at the same step. So it is made as the update ends, and again there.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from lrd._errors import Refused
 from lrd._records.export import Export
@@ -23,6 +27,7 @@ class ReplayedRescue:
             for event in events
             if event.kind == "rewound" and (event.step > step or (event.step == step and event.passes))
         ]
+        self.in_actions = [event for event in self._rewinds if event.in_actions]
         for event in self._rewinds:
             if event.to_step < step:
                 raise Refused(
@@ -47,3 +52,13 @@ class ReplayedRescue:
         due = [event for event in self._rewinds if (event.step, event.passes) <= (step, passes)]
         self._rewinds = self._rewinds[len(due) :]
         return due
+
+    def rewinds_in_actions(self, step: int, passes: int) -> Iterator[tuple[RescueEvent, bool]]:
+        """Each with whether `rewinds` has given it already. It has not if the update's end shows late."""
+        while self.in_actions and (self.in_actions[0].step, self.in_actions[0].passes) <= (step, passes):
+            event = self.in_actions.pop(0)
+            if event in self._rewinds:
+                self._rewinds.remove(event)
+                yield event, False
+            elif (event.step, event.passes) == (step, passes) and event.to_step != step:
+                yield event, True

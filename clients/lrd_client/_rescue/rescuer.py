@@ -176,6 +176,13 @@ class Rescuer(Callback):
         """One rank is enough, since the next verdict tells the others."""
         self._checker.new_stage = self.automatic
 
+    def before_actions(self) -> None:
+        if self._started and self._replayed.in_actions:
+            self._actions.look_again()
+            for event, again in self._replayed.rewinds_in_actions(self.run.step, self._passes):
+                self._effects.replay(event, self.run.step, again=again)
+                self._effects.record()
+
     def next_step(self) -> float:
         return 0
 
@@ -327,7 +334,7 @@ class Rescuer(Callback):
             if not passes and replayed.needs(step, late=False):
                 effects.take(step, replayed.needed())
             for rescue_event in (due := replayed.rewinds(step, passes)):
-                effects.rewind(step, passes, rescue_event.to_step, rescue_event.message)
+                effects.replay(rescue_event, step)
             self._checker.watch.after_update(step, is_asked=False)
             return bool(due)
         if policy.memory.factor < 1 and not self.run.replays and not effects.holds_cut:
