@@ -113,6 +113,7 @@ class RescueEvent(Struct, frozen=True, omit_defaults=True):
     message: str = ""
     evidence: Evidence | None = None
     in_actions: bool = False  # a rewind inside `run_actions()`, and not as an update ended
+    only: int | None = None  # the place, among the optimizers' weights, of the only one that was rewound
 
     @property
     def event(self) -> Literal["skipped", "rewound"] | None:

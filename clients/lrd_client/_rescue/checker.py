@@ -205,7 +205,8 @@ class Checker:
             new_stage=now.new_stage or last.verdict.signs.new_stage,
         )
 
-    def readings(self, store_group: StoreGroup | None) -> list[Reading]:
+    def readings(self, store_group: StoreGroup | None, *, may_rewind: bool = False) -> list[Reading]:
+        """Where a rewind may follow, it waits to see whether the script has only just changed the model."""
         if self._unseen:
             self.wait(but_newest=True)
         readings = []
@@ -216,6 +217,10 @@ class Checker:
                 if isinstance(pending, Reading)
                 else _reading(pending.verdict, pending.findings, store_group)
             )
+        if readings and (may_rewind or readings[-1].damage is not None):
+            self.wait()
+            if isinstance(newest := self._pending[0], _Pending) and newest.findings is not None:
+                readings[-1].changed |= newest.verdict.signs.changed
         return readings
 
     def _gradients(self, index: int, scaled: bool) -> list[Tensor]:

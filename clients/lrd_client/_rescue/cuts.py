@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lrd._health.baseline import LossBaseline
 from lrd._health.detector import Detector
@@ -38,6 +39,13 @@ class Memory(Struct, omit_defaults=True):
     eased: bool = False  # the factor's last move was up
     uncut_rate: float = 0.0  # the run's own rate at the last cut
     new_data: tuple[tuple[int, float], ...] = ()  # the last two changes of data: when, and to what loss
+
+    def divide_rates(self, ranks: int) -> None:
+        baseline = self.baseline
+        self.baseline = replace(baseline, rate=baseline.rate / ranks, peak_rate=baseline.peak_rate / ranks)
+        self.sound_rate /= ranks
+        self.harmful_rate /= ranks
+        self.uncut_rate /= ranks
 
 
 class RateLeap(NamedTuple):

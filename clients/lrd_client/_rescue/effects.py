@@ -76,7 +76,7 @@ class Effects:
                 case orders.Keep():
                     self.take(step, keep)
                 case orders.Rewind():
-                    self.rewind(step, passes, *order)
+                    self.rewind(step, passes, order)
                 case orders.Resume():
                     updates = self._withheld
                     self._withheld = 0
@@ -101,20 +101,23 @@ class Effects:
                 case _:
                     assert_never(order)
 
-    def rewind(
-        self, step: int, passes: int, to_step: int, why: str, evidence: Evidence | None = None
-    ) -> None:
-        self._restore(step, to_step)
+    def rewind(self, step: int, passes: int, order: orders.Rewind) -> None:
+        to_step, why, evidence, only = order
+        if only is not None and self._snapshots.has_same_shapes(to_step):
+            why += ". The script has changed the model since, so no other weight goes back"
+        elif only is not None:
+            why, only = why + orders.CHANGE_UNDONE, None
+        self._restore(step, to_step, only)
         if evidence is not None:
-            numbers = {**evidence.numbers, "rewound_updates": step - to_step}
+            numbers = {**evidence.numbers, "rewound_updates": step - to_step if only is None else 0}
             evidence = replace(
                 evidence, numbers={k: v for k, v in numbers.items() if v is None or math.isfinite(v)}
             )
         event = RescueEvent("rewound", step, to_step, passes, to_step in self._late, None, why, evidence)
-        self.note(replace(event, in_actions=self._actions.busy))
+        self.note(replace(event, in_actions=self._actions.busy, only=only))
 
     def replay(self, event: RescueEvent, step: int, *, again: bool = False) -> None:
-        self._restore(step, event.to_step)
+        self._restore(step, event.to_step, event.only)
         if not again:
             self.note(replace(event, evidence=None))
 
@@ -165,9 +168,11 @@ class Effects:
         self._gave_up = self._run.shared_state.action_state.gave_up = None
         self._withheld = 0
 
-    def _restore(self, step: int, to_step: int) -> None:
-        self._snapshots.restore(to_step)
+    def _restore(self, step: int, to_step: int, only: int | None) -> None:
+        self._snapshots.restore(to_step, only)
         self._checker.after_rewind()
+        if only is not None:
+            self._checker.watch.changed_at = step
         self._rewound()
         self.rewound_at = step
 

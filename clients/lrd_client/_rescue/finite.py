@@ -19,7 +19,7 @@ from lrd_client._torch.weights import weights_of
 _SMALL = 8192  # values
 _SEEN_AT_ONCE = ("cpu",)  # devices on which looking at a flag costs nothing
 _CHECKED = torch.float32, torch.bfloat16, torch.float16, torch.float64  # float8 has no arithmetic
-_STATISTICS = "running_mean", "running_var"
+STATISTICS = "running_mean", "running_var"
 
 _GRAD, _IS_CPU = attrgetter("grad"), attrgetter("is_cpu")
 _Places = list[tuple[Any, str]]  # a module's table of buffers, and a name in it
@@ -230,7 +230,7 @@ def _places(model: nn.Module) -> _Places:
 
 
 def _is_statistic(table: Any, name: str) -> bool:
-    return name in _STATISTICS and table[name].ndim == 1 and not table[name].is_inference()
+    return name in STATISTICS and table[name].ndim == 1 and not table[name].is_inference()
 
 
 def _present(places: _Places) -> list[tuple[Any, str, Tensor]]:

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from lrd.protocol import Evidence
 
+CHANGE_UNDONE = ". No sound snapshot holds the script's latest change to the model, so that is undone too"
+
 
 class Damage(NamedTuple):
     """Proof, from a look at the weights."""
@@ -15,6 +17,7 @@ class Damage(NamedTuple):
     is_widespread: bool = False  # in more than one tensor
     is_finite: bool = True
     is_written: bool = False  # the script itself has just written each of those tensors
+    weight: int | None = None  # its place among the optimizers' weights, if it is one weight alone
 
 
 class Reading(Struct):
@@ -40,6 +43,7 @@ class Rewind(NamedTuple):
     to_step: int
     why: str
     evidence: Evidence | None = None
+    only: int | None = None  # the place of the one weight that goes back. The others stay as they are
 
 
 class Resume(NamedTuple):

@@ -25,6 +25,7 @@ from lrd._health.early_ruin import SMALL
 from lrd.protocol import Evidence
 from lrd_client._rescue.cuts import HIGH, SOON, Cuts, Memory
 from lrd_client._rescue.orders import (
+    CHANGE_UNDONE,
     AcceptLeap,
     Damage,
     GiveUp,
@@ -76,6 +77,7 @@ class Policy:
         self._rate_before_high = 0.0  # the last that has surely acted before the first of them
         self._non_finite = 0  # in a row
         self._judged_at = -1  # the step at which the last trial ended
+        self._unfelt: Damage | None = None  # beside a change. The next loss must show that it does no harm
         self._undone: str | None = None  # the tensor of the last proof, if the script had written it
         self._young_from = 0  # the step at which the run began, or last met a new task
         self._grown_at = self._loss_at = -SOON  # on the clock
@@ -90,6 +92,10 @@ class Policy:
         """No trouble, cut or change is being followed."""
         is_busy = self._high or self._non_finite or self._stale or self._after_change or self.withholds
         return not (is_busy or self.cuts.leap) and self._changed_at is None and self.memory.factor == 1
+
+    @property
+    def suspects(self) -> bool:
+        return bool(self._high)
 
     def take_wish_to_look(self) -> bool:
         wish, self._wants_look = self._wants_look, False
@@ -111,8 +117,8 @@ class Policy:
         if self.is_over:
             return []
         orders = self._begin_stage(step) if reading.new_stage else []
-        if reading.damage is not None:
-            return [*orders, *self._face_damage(step, reading, reading.damage)]
+        if (damage := reading.damage or self._unfelt) is not None:
+            return [*orders, *self._face_damage(step, reading, damage)]
         if reading.looked is not None:
             self._note_sound(reading.looked)
         if reading.changed:
@@ -140,6 +146,10 @@ class Policy:
         if loss is not None and self._is_high(loss):
             return f"the loss rose from {self.memory.baseline.level:.4g} to {loss:.4g}"
         return None
+
+    def what_else_is_undone(self, to_step: int, has_just_changed: bool = False) -> str:
+        """For the end of a rewind's message."""
+        return CHANGE_UNDONE if has_just_changed or self._lacks_change(to_step) else ""
 
     def go_back_to(self, step: int) -> None:
         """A rewind that the policy has not ordered."""
@@ -195,7 +205,7 @@ class Policy:
         self.kept.drop_after(snapshot.step)
         self.memory.baseline, self.memory.detector = snapshot.baseline, snapshot.detector.copy()
         self._stale, self._high = _STALE, []
-        self._changed_at = None
+        self._changed_at = self._unfelt = None
 
     # What the script does on purpose
 
@@ -247,10 +257,21 @@ class Policy:
     # Proof
 
     def _face_damage(self, step: int, reading: Reading, damage: Damage) -> list[Order]:
+        has_waited, self._unfelt = self._unfelt is not None, None
         if self._is_learning(reading, damage) or self._is_insisted_on(reading, damage):
-            return [AcceptLeap()]
-        self._undone = damage.evidence.tensor if damage.is_written else None
+            return [AcceptLeap(), *(self._follow_change(step + 1) if reading.changed else ())]
         self.cuts.follow(reading.step, reading.rate)
+        if reading.changed:
+            self._changed_at = step + 1
+        is_alone = self._lacks_change(self.kept.at_or_before(self._sound).step) and self._is_unfelt(
+            reading, damage
+        )
+        if is_alone and not has_waited:
+            self._unfelt = damage
+            return []
+        self._undone = damage.evidence.tensor if damage.is_written else None
+        if is_alone:
+            return self._rewind_one_weight(step, damage)
         self._non_finite = 0
         why = damage.text
         if reading.loss is not None and self._is_high(reading.loss):
@@ -264,6 +285,30 @@ class Policy:
         loss = self._high_loss() if self._high else reading.loss
         evidence = self._evidence(snapshot, loss, damage.evidence)
         return self._rewind_on_proof(snapshot, why, evidence, blames_rate=blames_rate)
+
+    def _lacks_change(self, snapshot_step: int) -> bool:
+        return self._changed_at is not None and snapshot_step < self._changed_at
+
+    def _is_unfelt(self, reading: Reading, damage: Damage) -> bool:
+        """Nothing says that it has spread from its one weight to the others."""
+        if damage.weight is None or reading.bad or self._non_finite or self._high or self.withholds:
+            return False
+        if self._rate_has_risen(2) or self.memory.proofs + 1 >= MOST_REWINDS:
+            return False
+        return reading.loss is None or not self.memory.baseline.is_ruin(reading.loss)
+
+    def _rewind_one_weight(self, step: int, damage: Damage) -> list[Order]:
+        """It needs no trial: the change may raise the loss, so the loss could not judge it."""
+        memory, snapshot = self.memory, self.kept.at_or_before(self._sound)
+        self.cuts.begin_trouble(snapshot.baseline)
+        memory.proofs += 1
+        memory.soon_until = max(memory.soon_until, memory.clock + SOON)
+        self.kept.drop_after(snapshot.step)
+        self._judged_at = step
+        rewind = Rewind(
+            snapshot.step, damage.text, self._evidence(snapshot, None, damage.evidence), damage.weight
+        )
+        return [rewind, *self._follow_change(step + 1)]
 
     def _is_learning(self, reading: Reading, damage: Damage) -> bool:
         """To fit a new task with large targets, weights must grow very fast, and the loss does not rise."""
@@ -315,8 +360,7 @@ class Policy:
     ) -> list[Order]:
         memory = self.memory
         self.cuts.begin_trouble(snapshot.baseline)
-        if self._changed_at is not None and snapshot.step < self._changed_at:
-            why += ". No sound snapshot holds the script's latest change to the model, so that is undone too"
+        why += self.what_else_is_undone(snapshot.step)
         if memory.proofs + 1 >= MOST_REWINDS:
             return self._give_up(snapshot, f"{why}, after {memory.proofs} rewinds in a row", evidence)
         memory.proofs += 1
@@ -484,12 +528,17 @@ class Policy:
         memory, baseline = self.memory, trial.restored.baseline
         loss = fmean(finite) if len(finite) > len(trial.losses) / 2 else math.nan
         badly = "give NaN or infinity too" if math.isnan(loss) else f"do badly too, at a loss of {loss:.4g}"
-        why = f"the restored weights {badly}, so the data has changed"
-        orders: list[Order] = [Resume(f"{why}. The rate stays as it is", None if math.isnan(loss) else loss)]
+        why = f"the restored weights {badly}, so the data has changed. The rate stays as it is"
         if math.isnan(loss):
             self.kept.drop_after(trial.restored.step)
-            return orders
+            return [Resume(why)]
         spread = fmean(abs(one - loss) for one in finite)
+        orders: list[Order] = [Resume(why, loss)]
+        # Only a change on purpose takes away the snapshots from before a leap.
+        if (leap := self.cuts.leap) and leap.step <= trial.restored.step:
+            why = "the script changed the model as the rate leapt, and no rewind goes back beyond that"
+            resume = Resume(f"the restored weights {badly}: {why}", loss)
+            orders = [resume, StandDown(f"{trial.why}, but {why}", trial.evidence)]
         chance = max(2 * baseline.noise, 2 * spread, (loss - baseline.level) / 3)
         if trial.aside is not None and trial.before <= loss + chance:
             self._stale = _STALE

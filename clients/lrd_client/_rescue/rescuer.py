@@ -44,6 +44,7 @@ _HOPELESS_WITH_ROLLOUTS = 5000  # updates. One NaN reward spoils all that its ro
 class _Saved(msgspec.Struct):
     memory: Memory
     cut_waits: bool = False  # no update has used the latest cut, so the checkpoint's overrides lack it
+    rates_are_sums: bool = True  # over the ranks, as in version 2 of the checkpoint state
 
 
 class Rescuer(Callback):
@@ -109,6 +110,8 @@ class Rescuer(Callback):
         except msgspec.ValidationError as error:
             log.warning("the checkpoint's rescue state cannot be read (%s), so it starts anew", error)
             state = _Saved(Memory())
+        if state.rates_are_sums:
+            state.memory.divide_rates(self._ranks.size)
         run.describe_features.append(self._describe)
         run.shared_state.health_monitor.rescued = self.automatic
         self._policy = Policy(self._given.snapshots, self._given.every, state.memory)
@@ -137,7 +140,7 @@ class Rescuer(Callback):
             self._effects.record()
         self._backlog.catch_up()
         waits = self._effects.cut_at == self.run.step
-        saved: dict[str, Any] = msgspec.to_builtins(_Saved(self._policy.memory, waits))
+        saved: dict[str, Any] = msgspec.to_builtins(_Saved(self._policy.memory, waits, rates_are_sums=False))
         return saved
 
     def rewind(self, action: Action, find_damage: FindDamage) -> int:
@@ -156,12 +159,13 @@ class Rescuer(Callback):
         if not self._started or self._replayed.covers(step):
             return None
         self._backlog.catch_up()
-        doubt = self._policy.doubt(self._checker.latest(step, self.run.store_group))
+        doubt = self._policy.doubt(latest := self._checker.latest(step, self.run.store_group))
         why = damage or (None if self._effects.rewound_at == step else doubt)
         if why is None or (to_step := self._first_sound(self._policy.trusted(), find_damage)) is None:
             return None
         was_over = self._policy.is_over
-        self._go_back(to_step, f"before a save, as {why}")
+        undone = self._policy.what_else_is_undone(to_step, latest.changed)
+        self._go_back(to_step, f"before a save, as {why}{undone}")
         self._policy.is_over = was_over
         return to_step
 
@@ -314,7 +318,7 @@ class Rescuer(Callback):
     def _close_update(self, step: int) -> bool:
         """`step` updates are made. True if it has changed the weights or the rate."""
         self._open = None
-        readings = self._checker.readings(self.run.store_group)
+        readings = self._checker.readings(self.run.store_group, may_rewind=self._policy.suspects)
         if len(readings) == 1 and self._backlog.takes(step, readings[0]):
             self._checker.watch.after_update(step, is_asked=False)
             return False
@@ -362,7 +366,7 @@ class Rescuer(Callback):
     def _go_back(self, to_step: int, why: str) -> int:
         self._backlog.catch_up()
         self._policy.go_back_to(to_step)
-        self._effects.rewind(self.run.step, self._passes, to_step, why)
+        self._effects.rewind(self.run.step, self._passes, Rewind(to_step, why))
         self._snapshots.retain(self._policy.kept.steps)
         self._effects.record()
         return to_step

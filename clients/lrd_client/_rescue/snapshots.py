@@ -11,14 +11,17 @@ from torch.nn.parameter import is_lazy
 from lrd_client._rescue.attributes import attributes_of, restore_attributes
 from lrd_client._rescue.averages import Averaged, Averages
 from lrd_client._rescue.copies import Copier, Copy, Parts, await_copies, paired, restored, size_of
+from lrd_client._rescue.finite import STATISTICS
 from lrd_client._rescue.frozen import FrozenWeights
 from lrd_client._rescue.sharing import Sharing, Split
 from lrd_client._rescue.skip import NO_STATE, Written
 from lrd_client._torch import averaged
-from lrd_client._torch.backup import reshard
+from lrd_client._torch.backup import is_plain, reshard
 from lrd_client._torch.members import Members
 from lrd_client._torch.readback import local
 from lrd_client._torch.weights import nested, weights_of
+
+_MOMENTUM = "exp_avg", "momentum_buffer"
 
 _Tensors = dict[object, Tensor]  # a weight by its id, and an average's tensor by its key
 _Buffers = dict[tuple[str, str], Tensor]  # by the module's path and the buffer's name
@@ -179,13 +182,28 @@ class Snapshots:
             copies[key] = saved.values if (saved := snapshot.copy_of(key)) else weight
         return copies
 
-    def restore(self, step: int) -> None:
+    def has_same_shapes(self, step: int) -> bool:
+        """Whether the optimizers' state in that snapshot still fits the weights."""
+        snapshot = self._kept[step]
+        pairs = ((snapshot.copy_of(id(weight)), local(weight)) for weight in weights_of(self._members))
+        return all((saved.part or saved.values).shape == shard.shape for saved, shard in pairs if saved)
+
+    def restore(self, step: int, only: int | None = None) -> None:
+        """With `only`, the model keeps what the script has done to it since.
+
+        Of its tensors, just the optimizers' weight at that place goes back, and BatchNorm's statistics. And
+        whatever has been pruned stays 0.
+        """
         snapshot = self._arrived(step)
+        weights = self._contents().weights
+        if only is not None:
+            weights = {id(weight): weight for weight in weights_of(self._members)[only : only + 1]}
+            pruned = [(local(weight), local(weight) == 0) for weight in weights.values()]
         averages = [(one.key, one.tensor) for one in self.averages.tensors()]
-        for key, tensor in [*self._contents().weights.items(), *averages]:
+        for key, tensor in [*weights.items(), *averages]:
             if (saved := snapshot.copy_of(key)) and (old := restored(saved, tensor)) is not tensor:
                 tensor.data = old
-        self._restore_buffers(snapshot)
+        self._restore_buffers(snapshot, only_statistics=only is not None)
         self._restore_optimizers(snapshot)
         for ema in averaged.of(self._model):
             ema._go_back(*snapshot.ema_counts.get(id(ema), (0, 0.0)))  # one that was made since starts anew
@@ -196,15 +214,32 @@ class Snapshots:
             self.sharing.gather(split)
         for state, other in zip(states, self._also, strict=True):
             other.load_state_dict(state)
+        if only is not None:
+            self._prune_again(pruned)
         torch.clear_autocast_cache()
 
-    def _restore_buffers(self, snapshot: _Snapshot) -> None:
+    @torch.no_grad()
+    def _prune_again(self, pruned: list[tuple[Tensor, Tensor]]) -> None:
+        """The old momentum would bring the pruned values back to life, in any weight."""
+        for shard, zeros in pruned:
+            shard.masked_fill_(zeros, 0)
+        for table in self._members.state_tables:
+            for weight, entry in table.items():
+                for name, moment in entry.items() if isinstance(entry, dict) else ():
+                    is_dense = isinstance(moment, Tensor) and is_plain(local(moment))
+                    if name in _MOMENTUM and is_dense and moment.shape == weight.shape:
+                        local(moment).masked_fill_(local(weight) == 0, 0)
+
+    def _restore_buffers(self, snapshot: _Snapshot, *, only_statistics: bool) -> None:
         modules = dict(self._model.named_modules())
         for (path, name), saved in snapshot.buffers.items():
             if path not in modules or name not in (buffers := modules[path]._buffers):
                 continue
+            module = modules[path]
+            if only_statistics and not (name in STATISTICS and module.training):
+                continue
             # A cache that has grown stays, since a plain attribute may record its length.
-            is_cache = name in getattr(modules[path], "_non_persistent_buffers_set", ())
+            is_cache = name in getattr(module, "_non_persistent_buffers_set", ())
             if (old := restored(saved, buffers[name])) is not buffers[name] and not is_cache:
                 buffers[name] = old
 

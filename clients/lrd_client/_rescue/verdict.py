@@ -118,6 +118,7 @@ class Verdict:
         """
         self.step = step
         self._on_the_way: HostCopy | None = None
+        self._ranks = 1
         numbers = [bad, buffers, rate, *loss.take(), *norm.take(), *signs]
         are_plain = _PLAIN.issuperset(map(type, numbers))
         devices = [] if are_plain else [n.device for n in numbers if isinstance(n, Tensor) and not n.is_cpu]
@@ -130,6 +131,7 @@ class Verdict:
         vector = torch.stack([_on(device, number) for number in numbers])
         if group is not None:
             dist.all_reduce(vector, group=group)
+            self._ranks = group.size()
         self._bad = vector[0]
         self._on_the_way = HostCopy(vector)
 
@@ -146,7 +148,7 @@ class Verdict:
     def _unpack(self, *numbers: Any) -> None:
         bad, buffers, rate, loss, losses, norm, norms, *signs = numbers
         means = loss / losses if losses else None, norm / norms if norms else None
-        self.reading = Reading(self.step, *means, rate, bad > 0)
+        self.reading = Reading(self.step, *means, rate / self._ranks, bad > 0)
         self.signs = Signs._make(map(bool, signs))
         self.spoilt_buffers = not math.isfinite(buffers)
 

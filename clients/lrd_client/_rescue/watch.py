@@ -31,7 +31,7 @@ _Key = tuple[int, str]  # a weight's id, and the name of a part of its optimizer
 class Findings(NamedTuple):
     looked: int | None = None  # the step of a look, which all ranks take alike
     damage: Damage | None = None
-    changed: bool = False  # by the script, and with no damage
+    changed: bool = False  # by the script, on purpose
     grown: bool = False  # too much for training, though too little for proof
 
 
@@ -121,8 +121,9 @@ class Watch:
         if writes := self._writes.take(step, wait=wait):
             found, is_meant = self._judge(writes, step)
             damage, grown = found or damage, grown or not is_meant
-            if is_meant:
-                changed, self.changed_at = True, writes[-1].step
+            changed = changed or is_meant
+            if is_meant and found is None:  # beside damage, a rewind by hand may be all that is left
+                self.changed_at = writes[-1].step
         self.found = Findings(looked, damage, changed, grown)
 
     def _judge(self, writes: list[Write], step: int) -> tuple[Damage | None, bool]:
@@ -139,7 +140,9 @@ class Watch:
         has_leapt = any(self._past[key, ""].is_damage(size) for key, size in grown.items())
         is_modest = filled == grown.keys() and not has_leapt and len(grown) <= len(look.keys) / 2
         damage = self._read(look, loaded | filled)
-        return damage, damage is None and (is_modest or any(write.replaces for write in writes))
+        # Growth or damage may be older than the write, and come to light only by this look.
+        is_innocent = any(write.replaces or write.is_tame for write in writes)
+        return damage, is_innocent or (is_modest if damage is None else not counted <= grown.keys())
 
     def _grown(self, look: _Look) -> dict[int, float]:
         """The sizes of the weights that are wildly larger than ever, by id."""
@@ -202,7 +205,9 @@ class Watch:
         is_finite = all(math.isfinite(size) for _, size in damaged)
         written = self._writes.counted_lately(look.step)
         is_written = all(key[0] in written and not key[1] for key, _ in damaged)
-        return Damage(text, evidence, len(damaged) > 1, is_finite, is_written)
+        places = {(id(weight), ""): place for place, weight in enumerate(weights_of(self._members))}
+        alone = places.get(key) if len(damaged) == 1 else None
+        return Damage(text, evidence, len(damaged) > 1, is_finite, is_written, alone)
 
     def _growth(self, key: _Key, size: float) -> float:
         return size / max(self._past[key].largest or 0.0, 1.0) if math.isfinite(size) else math.inf

@@ -33,6 +33,7 @@ class Write(NamedTuple):
     loaded: frozenset[int]  # the ids of the weights that `load_state_dict` filled
     replaces: bool  # a tensor, which no accident does
     counted: frozenset[int] = frozenset()  # the ids of the tensors that torch knows the script has written
+    is_tame: bool = False  # it has altered some samples, and made none of them wildly larger
 
 
 class _Place(NamedTuple):
@@ -149,8 +150,11 @@ class ScriptWrites:
                 break
             self.waiting.popleft()
             counted = self._unusual("counted", comparison.counted, write.step)
-            if self._is_deliberate(comparison._replace(counted=counted)):
-                found.append(write._replace(counted=self._ids(counted)))
+            pairs = _altered(comparison)
+            altered = self._unusual("altered", set(pairs), write.step)
+            if self._is_deliberate(comparison._replace(counted=counted), pairs, altered):
+                is_tame = bool(altered) and not any(_has_grown(pairs[name]) for name in altered)
+                found.append(write._replace(counted=self._ids(counted), is_tame=is_tame))
         return found
 
     def counted_lately(self, step: int) -> frozenset[int]:
@@ -162,20 +166,9 @@ class ScriptWrites:
         pairs = zip(self._places, self._tensors, strict=True)
         return frozenset(id(tensor) for place, tensor in pairs if place.name in names)
 
-    def _is_deliberate(self, comparison: _Comparison) -> bool:
-        write, replaced, counted, sampled, values, is_first = comparison
-        places, lengths = [place for place, _ in sampled], [length for _, length in sampled]
-        pairs: dict[str, Tensor] = {}
-        if values is not None:
-            both = values.read().float()
-            differs = ~torch.isclose(both[0], both[1], rtol=1e-3, atol=1e-6, equal_nan=True)
-            if differs.any():
-                parts = torch.split(both, lengths, 1), torch.split(differs, lengths)
-                for place, pair, flags in zip(places, *parts, strict=True):
-                    if int(flags.sum()) > (place.is_weight and len(flags) > 1):  # one weight is an accident
-                        pairs[place.name] = pair
+    def _is_deliberate(self, comparison: _Comparison, pairs: dict[str, Tensor], altered: set[str]) -> bool:
+        write, replaced, counted, sampled, _, is_first = comparison
         replaced = self._unusual("replaced", replaced, write.step)
-        altered = self._unusual("altered", set(pairs), write.step)
         # A load stands out even among writes that come at every update.
         is_load = self._unusual("loaded", set(map(str, write.loaded)), write.step)
         if is_first or not (replaced or counted or altered or is_load):
@@ -186,11 +179,8 @@ class ScriptWrites:
             trained = [self._places[index].name for index in self._chosen if self._are_trained[index]]
             return len(counted.intersection(trained)) <= max(len(trained) / 2, 1)
         uncounted = altered - counted
-        weights = [pairs[place.name] for place in places if place.is_weight and place.name in uncounted]
-        if not weights:
-            return True
-        before, after = torch.cat(weights, 1).norm(dim=1).tolist()
-        return bool(after <= WILD * before)
+        weights = [pairs[place.name] for place, _ in sampled if place.is_weight and place.name in uncounted]
+        return not weights or not _has_grown(torch.cat(weights, 1))
 
     def _unusual(self, kind: str, names: set[str], step: int) -> set[str]:
         unusual = {name for name in names if step - self._last.get((kind, name), -_ROUTINE - 1) > _ROUTINE}
@@ -268,6 +258,28 @@ class ScriptWrites:
             self._chosen += usable[:: len(usable) // (_TENSORS + 1) + 1]
         self._sampler = Sampler()
         _hear_of_loads(self)
+
+
+def _altered(comparison: _Comparison) -> dict[str, Tensor]:
+    """The samples that differ, by name: a row from before, and one from after."""
+    if comparison.values is None:
+        return {}
+    both = comparison.values.read().float()
+    differs = ~torch.isclose(both[0], both[1], rtol=1e-3, atol=1e-6, equal_nan=True)
+    if not differs.any():
+        return {}
+    places, lengths = zip(*comparison.sampled, strict=True)
+    parts = zip(places, torch.split(both, list(lengths), 1), torch.split(differs, list(lengths)), strict=True)
+    return {
+        place.name: pair
+        for place, pair, flags in parts
+        if int(flags.sum()) > (place.is_weight and len(flags) > 1)  # one weight is an accident
+    }
+
+
+def _has_grown(pair: Tensor) -> bool:
+    before, after = pair.norm(dim=1).tolist()
+    return not after <= WILD * before
 
 
 def _stamps(

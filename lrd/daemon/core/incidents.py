@@ -213,7 +213,9 @@ class Incidents:
         if (event_kind(part).lasts or part == "silent") and part not in case.open:
             case.open.append(part)
         if part == "rewound" and event.to_step is not None:
-            case.rewinds = [*case.rewinds, (step, event.to_step)][-_REWINDS_KEPT:]
+            # Where only one weight went back, no update is lost.
+            is_whole = event.evidence is None or event.evidence.numbers.get("rewound_updates") != 0
+            case.rewinds = [*case.rewinds, (step, event.to_step if is_whole else step)][-_REWINDS_KEPT:]
         elif part == "judged" and case.rewinds:  # the updates that were withheld since are lost too
             case.rewinds[-1] = max(step + 1, case.rewinds[-1][0]), case.rewinds[-1][1]
         if _weight(part) > _weight(case.named_by):

@@ -13,6 +13,7 @@ from lrd_client import EMA
 from lrd_client._rescue import samples
 from lrd_client._torch.magnitudes import Magnitudes
 from support.patient import Patient, same
+from support.snapshots import rescuer
 
 
 def largest(run):
@@ -186,6 +187,93 @@ def test_an_accident_after_pruning_leaves_the_pruning_done(delay):
     assert sparsity(run.train_to(120)) == 0.75
     assert largest(run) < 5
     assert min(snapshots(run)) > 60
+
+
+def prune_in_place(run, layer):
+    """It stays pruned only while its momentum stays 0."""
+    weight = run.model[layer].weight
+    mask = weight.abs() > weight.abs().median()
+    weight.data.mul_(mask)
+    weight.register_hook(mask.mul)
+    run.optimizers[0].state[weight]["exp_avg"].mul_(mask)
+
+
+def prune_further(run, layer):
+    prune.l1_unstructured(run.model[layer], "weight", 1 / 3)
+
+
+@pytest.mark.parametrize("change", [prune_in_place, prune_further])
+@pytest.mark.parametrize("layer", [0, 3], ids=["the damaged layer", "another"])
+@pytest.mark.parametrize("at", [54, 60, 75, 76], ids="at {}".format)
+def test_damage_that_was_unseen_until_a_change_is_mended_and_the_change_stays(change, layer, at):
+    run = Patient()
+    weight = run.model[0].weight
+    if change is prune_further:
+        prune.l1_unstructured(run.model[layer], "weight", 0.25)
+    run.train_to(53)
+    weight.data.view(-1)[weight.abs().argmax()] = 3e4  # BatchNorm hides it from the loss
+    change(run.train_to(at), layer)
+    assert (run.train_to(100).model[layer].weight == 0).float().mean() == 0.5
+    assert largest(run) < 5
+    assert run.model[1].running_var.max() < 100
+    assert min(snapshots(run)) > at
+
+
+def test_a_load_stays_beside_older_damage():
+    run = Patient().train_to(53)
+    run.model[0].weight.data[0, 0] = 3e4
+    run.train_to(60).model[1].load_state_dict({"weight": torch.ones(16) * 2}, strict=False)
+    assert largest(run.train_to(65)) < 5
+    assert run.model[1].weight.min() > 1.9
+
+
+@pytest.mark.parametrize("before_a_save", [False, True])
+def test_damage_that_ruins_the_loss_at_a_change_takes_the_change_along_and_says_so(before_a_save, capsys):
+    run = Patient(corrupt=[60])
+    good = run.train_to(50).weights()
+    prune_in_place(run.train_to(60), 0)
+    if before_a_save:
+        rescuer(run.train_to(61).hook).rewind_before_save(None, lambda _: None)
+    assert same(run.train_to(61 if before_a_save else 65).weights(), good)
+    assert "latest change to the model, so that is undone too" in capsys.readouterr().err
+
+
+def test_a_weight_that_has_changed_its_shape_goes_back_with_all_the_others(capsys):
+    run = Patient()
+    run.optimizers[0].add_param_group({"params": [extra := nn.Parameter(torch.ones(2))]})
+    good = run.train_to(50).weights()
+    run.train_to(53).model[0].weight.data[0, 0] = 3e4
+    prune_in_place(run.train_to(60), 3)
+    extra.data = torch.ones(3)
+    assert same(run.train_to(63).weights(), good)
+    assert "so that is undone too" in capsys.readouterr().err
+
+
+def test_a_high_loss_at_its_last_update_does_not_take_back_a_change():
+    def patient():
+        run = Patient().train_to(70)
+        run.optimizers[0].param_groups[0]["lr"] = 2
+        return run
+
+    probe = patient()
+    while not rescuer(probe.hook)._effects.rewound_at:
+        assert probe.train_to(probe.passes + 1).passes < 90
+    probe.hook.close()
+    prune_in_place(run := patient().train_to(probe.passes - 1), 0)
+    assert sparsity(run.train_to(probe.passes + 30)) == 0.5
+
+
+@pytest.mark.parametrize("at", [69, 70, 72])
+def test_a_leap_of_the_rate_beside_a_change_is_not_blamed_on_the_data(at, capsys):
+    run = Patient()
+    for step in range(90):
+        run.train_to(step).optimizers[0].param_groups[0]["lr"] = 2 if step >= 70 else 0.01
+        if step == at:
+            prune_in_place(run, 0)
+    output = capsys.readouterr().err
+    assert "stood_down" in output
+    assert "the data has changed" not in output.partition("stood_down")[0]
+    assert sparsity(run) == 0.5
 
 
 @pytest.mark.parametrize("through_data", [False, True])

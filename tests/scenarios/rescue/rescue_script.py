@@ -1,5 +1,6 @@
 """Two ranks, of which only the second has accidents. Each saves what the test compares."""
 
+import json
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from lrd_client import Rescue, attach
 from lrd_client._rescue import settings
 from support.gloo import destroy_process_group
 from support.patient import adamw, batch, network
+from support.snapshots import rescuer
 
 
 def local(tensor):
@@ -46,6 +48,43 @@ class Run:
     def corrupt(self):
         if dist.get_rank() == 1:
             local(list(self.model.parameters())[2]).data.fill_(-3e4)
+
+
+def prune_after_unseen_damage(kind, rank):
+    """One weight goes back, on both ranks, or their replicas would differ for good."""
+
+    def mask(*_):
+        local(last.grad)[:, :8] = 0
+
+    run = Run(kind, f"{kind}-pruned")
+    first, *_, last, _ = run.model.parameters()
+    run.train_to(53)
+    if rank == 1:
+        local(first).data[0, 0] = 3e4
+    run.train_to(60)
+    local(last).data[:, :8] = 0
+    run.optimizer.register_step_pre_hook(mask)
+    local(run.optimizer.state[last]["exp_avg"])[:, :8] = 0
+    weights = run.train_to(90)
+    run.hook.close()
+    return weights
+
+
+def resume_from_summed_rates():
+    """Version 2 of the checkpoint state holds each rate summed over the ranks."""
+    run = Run("ddp", "summed")
+    run.train_to(30)
+    state = run.optimizer.state_dict()
+    stamp = json.loads(state["param_groups"][0]["lrd"])
+    for is_old in False, True:
+        if is_old:
+            del stamp["rescue"]["rates_are_sums"]
+            stamp["rescue"]["memory"]["usual"]["peak_rate"] *= 2
+        state["param_groups"][0]["lrd"] = json.dumps(stamp)
+        run.optimizer.load_state_dict(state)
+        run.train_to(31)
+        assert rescuer(run.hook).state()["memory"]["usual"]["peak_rate"] == pytest.approx(0.01)
+    run.hook.close()
 
 
 def begin_late(rank):
@@ -93,8 +132,10 @@ def main():
             done += rank == 0 and not lrd.Control(kind).status().actions
             dist.broadcast(done, 0)
         run.hook.close()
+        seen["pruned"] = prune_after_unseen_damage(kind, rank)
         torch.save(seen, Path(sys.argv[1]) / f"{kind}-{rank}.pt")
 
+    resume_from_summed_rates()
     begin_late(rank)
     begin_unlike(rank)
     with pytest.raises(lrd.Refused, match="process_group"):

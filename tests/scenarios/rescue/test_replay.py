@@ -1,4 +1,4 @@
-"""A rewind inside `run_actions()` comes after the script's own work on an update, and so must its replay."""
+"""Replays of a script that itself writes to its model and its average between updates."""
 
 import copy
 import json
@@ -78,6 +78,19 @@ def test_a_replay_takes_back_what_the_script_did_after_the_update(daemon, tmp_pa
 
     replay = Averaging(build, corrupt=corrupt, replay=export).train_to(100)
     assert same(replay.state(), run.state())
+
+
+def test_a_rewind_of_one_weight_is_replayed_and_loses_no_update(daemon, tmp_path):
+    def trained(**options):
+        run = Averaging(adamw, **options).train_to(53)
+        run.model[0].weight.data[0, 0] = 3e4
+        run.train_to(60).model[3].weight.data[:, :8] = 0
+        return run.train_to(100)
+
+    export = exported(daemon, run := trained(), tmp_path / "export.json")
+    (incident,) = (one for one in daemon.control.why() if "no other weight" in one.message + one.outcome)
+    assert incident.lost_updates == 0
+    assert same(trained(replay=export).state(), run.state())
 
 
 def test_a_replay_that_runs_no_actions_rewinds_as_the_update_ends(daemon, tmp_path):

@@ -226,6 +226,8 @@ def test_ranks_skip_and_rewind_together_under_ddp_and_fsdp2(daemon, tmp_path):
         assert same(first["after the NaN"], first["before the NaN"])
         assert same(first["rewound"], first["at 50"])
         assert first["rate"] == 0.01
+        assert first["pruned"][0].abs().max() < 5
+        assert not first["pruned"][-2][:, :8].any()
         assert "1.weight leapt" in (history := lrctl("history", "--run", kind, COLUMNS="400").stdout)
         assert "on rank 1 only" in history
         incident = next(one for one in daemon.control.why(kind) if one.lost_updates > 1)
@@ -235,5 +237,6 @@ def test_ranks_skip_and_rewind_together_under_ddp_and_fsdp2(daemon, tmp_path):
         )
         assert incident.evidence.numbers["largest"] == pytest.approx(3e4, rel=0.01)
         assert incident.evidence.numbers["rewound_updates"] == 26
+        assert incident.evidence.numbers["lr"] == pytest.approx(0.01)
         events = [event.event for event in daemon.control.history(kind)]
         assert (events.count("rewound"), events.count("done")) == (3, 1)
