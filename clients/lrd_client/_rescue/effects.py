@@ -104,7 +104,9 @@ class Effects:
     def rewind(self, step: int, passes: int, order: orders.Rewind) -> None:
         to_step, why, evidence, only = order
         if only is not None and self._snapshots.has_same_shapes(to_step):
-            why += ". The script has changed the model since, so no other weight goes back"
+            why += (
+                ". The script has changed the model since, so that tensor goes back alone, but for its zeros"
+            )
         elif only is not None:
             why, only = why + orders.CHANGE_UNDONE, None
         self._restore(step, to_step, only)

@@ -6,7 +6,10 @@ from msgspec import Struct
 
 from lrd.protocol import Evidence
 
-CHANGE_UNDONE = ". No sound snapshot holds the script's latest change to the model, so that is undone too"
+CHANGE_UNDONE = (
+    ". No sound snapshot holds the script's latest change to the model. New layers and masks stay, "
+    "but what it wrote into older tensors is undone too"
+)
 
 
 class Damage(NamedTuple):
@@ -43,7 +46,7 @@ class Rewind(NamedTuple):
     to_step: int
     why: str
     evidence: Evidence | None = None
-    only: int | None = None  # the place of the one weight that goes back. The others stay as they are
+    only: int | None = None  # the place of the one tensor that goes back. The other weights stay as they are
 
 
 class Resume(NamedTuple):

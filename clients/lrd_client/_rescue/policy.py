@@ -147,6 +147,12 @@ class Policy:
             return f"the loss rose from {self.memory.baseline.level:.4g} to {loss:.4g}"
         return None
 
+    def rewind_one_now(self, step: int, latest: Reading) -> Rewind | None:
+        """For a save, which cannot wait for another loss."""
+        if self.kept and latest.damage is not None and self._may_go_back_alone(latest, latest.damage):
+            return self._rewind_one(step, latest.damage)
+        return None
+
     def what_else_is_undone(self, to_step: int, has_just_changed: bool = False) -> str:
         """For the end of a rewind's message."""
         return CHANGE_UNDONE if has_just_changed or self._lacks_change(to_step) else ""
@@ -263,15 +269,13 @@ class Policy:
         self.cuts.follow(reading.step, reading.rate)
         if reading.changed:
             self._changed_at = step + 1
-        is_alone = self._lacks_change(self.kept.at_or_before(self._sound).step) and self._is_unfelt(
-            reading, damage
-        )
+        is_alone = self._may_go_back_alone(reading, damage)
         if is_alone and not has_waited:
             self._unfelt = damage
             return []
         self._undone = damage.evidence.tensor if damage.is_written else None
         if is_alone:
-            return self._rewind_one_weight(step, damage)
+            return [self._rewind_one(step, damage)]
         self._non_finite = 0
         why = damage.text
         if reading.loss is not None and self._is_high(reading.loss):
@@ -289,26 +293,27 @@ class Policy:
     def _lacks_change(self, snapshot_step: int) -> bool:
         return self._changed_at is not None and snapshot_step < self._changed_at
 
-    def _is_unfelt(self, reading: Reading, damage: Damage) -> bool:
-        """Nothing says that it has spread from its one weight to the others."""
+    def _may_go_back_alone(self, reading: Reading, damage: Damage) -> bool:
+        """A whole rewind would undo a change, and nothing says that the damage has spread from its tensor."""
+        if not (reading.changed or self._lacks_change(self.kept.at_or_before(self._sound).step)):
+            return False
         if damage.weight is None or reading.bad or self._non_finite or self._high or self.withholds:
             return False
         if self._rate_has_risen(2) or self.memory.proofs + 1 >= MOST_REWINDS:
             return False
         return reading.loss is None or not self.memory.baseline.is_ruin(reading.loss)
 
-    def _rewind_one_weight(self, step: int, damage: Damage) -> list[Order]:
+    def _rewind_one(self, step: int, damage: Damage) -> Rewind:
         """It needs no trial: the change may raise the loss, so the loss could not judge it."""
         memory, snapshot = self.memory, self.kept.at_or_before(self._sound)
         self.cuts.begin_trouble(snapshot.baseline)
         memory.proofs += 1
         memory.soon_until = max(memory.soon_until, memory.clock + SOON)
         self.kept.drop_after(snapshot.step)
-        self._judged_at = step
-        rewind = Rewind(
-            snapshot.step, damage.text, self._evidence(snapshot, None, damage.evidence), damage.weight
-        )
-        return [rewind, *self._follow_change(step + 1)]
+        self._judged_at, self._unfelt = step, None
+        self._follow_change(step + 1)
+        evidence = self._evidence(snapshot, None, damage.evidence)
+        return Rewind(snapshot.step, damage.text, evidence, damage.weight)
 
     def _is_learning(self, reading: Reading, damage: Damage) -> bool:
         """To fit a new task with large targets, weights must grow very fast, and the loss does not rise."""

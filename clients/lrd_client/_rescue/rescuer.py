@@ -15,7 +15,7 @@ from lrd._records.export import Export
 from lrd.protocol import Action, Evidence, RescueEvent
 from lrd_client._actions.runner import ActionRunner
 from lrd_client._actions.saving import FindDamage
-from lrd_client._callback import Callback, RunContext, StepCall
+from lrd_client._callback import Callback, Groups, RunContext, StepCall
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._rescue import scaler
@@ -161,6 +161,8 @@ class Rescuer(Callback):
         self._backlog.catch_up()
         doubt = self._policy.doubt(latest := self._checker.latest(step, self.run.store_group))
         why = damage or (None if self._effects.rewound_at == step else doubt)
+        if why is not None and damage is None and (order := self._policy.rewind_one_now(step, latest)):
+            return self._rewind(order._replace(why=f"before a save, as {why}"))
         if why is None or (to_step := self._first_sound(self._policy.trusted(), find_damage)) is None:
             return None
         was_over = self._policy.is_over
@@ -179,6 +181,10 @@ class Rescuer(Callback):
     def on_new_stage(self, reason: str = "") -> None:
         """One rank is enough, since the next verdict tells the others."""
         self._checker.new_stage = self.automatic
+
+    def on_new_groups(self, index: int, earlier: Groups) -> None:
+        if self._snapshots.steps:
+            self._snapshots.keep_new_weights()
 
     def before_actions(self) -> None:
         if self._started and self._replayed.in_actions:
@@ -366,10 +372,13 @@ class Rescuer(Callback):
     def _go_back(self, to_step: int, why: str) -> int:
         self._backlog.catch_up()
         self._policy.go_back_to(to_step)
-        self._effects.rewind(self.run.step, self._passes, Rewind(to_step, why))
+        return self._rewind(Rewind(to_step, why))
+
+    def _rewind(self, order: Rewind) -> int:
+        self._effects.rewind(self.run.step, self._passes, order)
         self._snapshots.retain(self._policy.kept.steps)
         self._effects.record()
-        return to_step
+        return order.to_step
 
     def _first_sound(self, steps: list[int], find_damage: FindDamage) -> int | None:
         return next((step for step in steps if find_damage(self._snapshots.copies(step)) is None), None)

@@ -13,15 +13,14 @@ from lrd_client._rescue.averages import Averaged, Averages
 from lrd_client._rescue.copies import Copier, Copy, Parts, await_copies, paired, restored, size_of
 from lrd_client._rescue.finite import STATISTICS
 from lrd_client._rescue.frozen import FrozenWeights
+from lrd_client._rescue.one_tensor import OneTensor
 from lrd_client._rescue.sharing import Sharing, Split
 from lrd_client._rescue.skip import NO_STATE, Written
 from lrd_client._torch import averaged
-from lrd_client._torch.backup import is_plain, reshard
+from lrd_client._torch.backup import reshard
 from lrd_client._torch.members import Members
 from lrd_client._torch.readback import local
 from lrd_client._torch.weights import nested, weights_of
-
-_MOMENTUM = "exp_avg", "momentum_buffer"
 
 _Tensors = dict[object, Tensor]  # a weight by its id, and an average's tensor by its key
 _Buffers = dict[tuple[str, str], Tensor]  # by the module's path and the buffer's name
@@ -169,6 +168,11 @@ class Snapshots:
             averages = {one.key: one.tensor for one in self.averages.tensors() if id(one.weight) in unfrozen}
             self._add({**unfrozen, **averages})  # type: ignore[dict-item]
 
+    def keep_new_weights(self) -> None:
+        """Before the first update of a new group. Else no snapshot could mend it for the next few."""
+        self.before_write()
+        self._add({id(weight): weight for weight in weights_of(self._members) if weight.requires_grad})
+
     def keep_new_average(self, tensors: list[Averaged]) -> None:
         """Before its first update, likewise."""
         self._add({one.key: one.tensor for one in tensors if self._is_kept(one)})
@@ -189,16 +193,13 @@ class Snapshots:
         return all((saved.part or saved.values).shape == shard.shape for saved, shard in pairs if saved)
 
     def restore(self, step: int, only: int | None = None) -> None:
-        """With `only`, the model keeps what the script has done to it since.
-
-        Of its tensors, just the optimizers' weight at that place goes back, and BatchNorm's statistics. And
-        whatever has been pruned stays 0.
-        """
+        """`only` is a place among the optimizers' weights. The model's other tensors then stay as they are,
+        but for BatchNorm's statistics."""
         snapshot = self._arrived(step)
         weights = self._contents().weights
         if only is not None:
             weights = {id(weight): weight for weight in weights_of(self._members)[only : only + 1]}
-            pruned = [(local(weight), local(weight) == 0) for weight in weights.values()]
+        alone = [] if only is None else list(map(OneTensor, weights.values()))
         averages = [(one.key, one.tensor) for one in self.averages.tensors()]
         for key, tensor in [*weights.items(), *averages]:
             if (saved := snapshot.copy_of(key)) and (old := restored(saved, tensor)) is not tensor:
@@ -214,21 +215,9 @@ class Snapshots:
             self.sharing.gather(split)
         for state, other in zip(states, self._also, strict=True):
             other.load_state_dict(state)
-        if only is not None:
-            self._prune_again(pruned)
+        for one in alone:
+            one.finish(self._contents().weights.values(), self._members.state_tables)
         torch.clear_autocast_cache()
-
-    @torch.no_grad()
-    def _prune_again(self, pruned: list[tuple[Tensor, Tensor]]) -> None:
-        """The old momentum would bring the pruned values back to life, in any weight."""
-        for shard, zeros in pruned:
-            shard.masked_fill_(zeros, 0)
-        for table in self._members.state_tables:
-            for weight, entry in table.items():
-                for name, moment in entry.items() if isinstance(entry, dict) else ():
-                    is_dense = isinstance(moment, Tensor) and is_plain(local(moment))
-                    if name in _MOMENTUM and is_dense and moment.shape == weight.shape:
-                        local(moment).masked_fill_(local(weight) == 0, 0)
 
     def _restore_buffers(self, snapshot: _Snapshot, *, only_statistics: bool) -> None:
         modules = dict(self._model.named_modules())

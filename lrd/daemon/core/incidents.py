@@ -46,6 +46,7 @@ class Case(Struct, omit_defaults=True):
     counts: dict[str, int] = {}
     open: list[str] = []  # its troubles that are not over
     rewinds: list[tuple[int, int]] = []  # the step at which training went on, and that of its weights
+    lossless: list[int] = []  # the steps of those that lost no update, as only one tensor went back
     evidence: Evidence = Evidence()
     last_save: Save | None = None  # the last of sound weights that came before it
     around: list[Row] = []
@@ -79,7 +80,7 @@ class Case(Struct, omit_defaults=True):
         lost = 0
         kept_until = None
         for step, to_step in reversed(self.rewinds):
-            if kept_until is None or step < kept_until:
+            if step not in self.lossless and (kept_until is None or step < kept_until):
                 lost += step - to_step
                 kept_until = to_step
         return lost
@@ -213,9 +214,9 @@ class Incidents:
         if (event_kind(part).lasts or part == "silent") and part not in case.open:
             case.open.append(part)
         if part == "rewound" and event.to_step is not None:
-            # Where only one weight went back, no update is lost.
-            is_whole = event.evidence is None or event.evidence.numbers.get("rewound_updates") != 0
-            case.rewinds = [*case.rewinds, (step, event.to_step if is_whole else step)][-_REWINDS_KEPT:]
+            case.rewinds = [*case.rewinds, (step, event.to_step)][-_REWINDS_KEPT:]
+            if event.evidence is not None and event.evidence.numbers.get("rewound_updates") == 0:
+                case.lossless = [*case.lossless, step][-_REWINDS_KEPT:]
         elif part == "judged" and case.rewinds:  # the updates that were withheld since are lost too
             case.rewinds[-1] = max(step + 1, case.rewinds[-1][0]), case.rewinds[-1][1]
         if _weight(part) > _weight(case.named_by):

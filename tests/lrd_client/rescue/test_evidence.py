@@ -219,6 +219,39 @@ def test_damage_that_was_unseen_until_a_change_is_mended_and_the_change_stays(ch
     assert min(snapshots(run)) > at
 
 
+def test_a_save_just_after_the_change_keeps_it_too():
+    run = Patient().train_to(53)
+    run.model[0].weight.data[0, 0] = 3e4
+    prune_in_place(run.train_to(60), 3)
+    assert rescuer(run.train_to(61).hook).rewind_before_save(None, lambda _: None) == 50
+    for step in 61, 100:
+        assert largest(run.train_to(step)) < 5
+        assert (run.model[3].weight == 0).float().mean() == 0.5
+
+
+def test_damage_that_was_copied_to_a_target_network_is_mended_there_too():
+    run = Patient()
+    run.model[2].target = target = nn.Linear(4, 16).requires_grad_(False)
+    run.model[2].other = other = nn.Linear(4, 16).requires_grad_(False)
+    other.weight[1, 1] = 500
+    run.train_to(53).model[0].weight.data[0, 0] = 3e4
+    target.load_state_dict(run.train_to(60).model[0].state_dict())
+    copied = target.weight[1:].clone()
+    run.train_to(70)
+    assert target.weight.abs().max() < 5
+    assert same(target.weight[1:], copied)
+    assert other.weight[1, 1] == 500
+
+
+@pytest.mark.parametrize("delay", [1, 2, 3])
+def test_damage_in_a_head_that_has_only_just_been_added_is_mended(delay):
+    run = Patient(corrupt=[60 + delay]).train_to(60)
+    run.model[3] = nn.Linear(16, 1)
+    run.optimizers[0].add_param_group({"params": run.model[3].parameters()})
+    assert run.train_to(250).is_well()
+    assert largest(run) < 5
+
+
 def test_a_load_stays_beside_older_damage():
     run = Patient().train_to(53)
     run.model[0].weight.data[0, 0] = 3e4
@@ -235,7 +268,7 @@ def test_damage_that_ruins_the_loss_at_a_change_takes_the_change_along_and_says_
     if before_a_save:
         rescuer(run.train_to(61).hook).rewind_before_save(None, lambda _: None)
     assert same(run.train_to(61 if before_a_save else 65).weights(), good)
-    assert "latest change to the model, so that is undone too" in capsys.readouterr().err
+    assert "what it wrote into older tensors is undone too" in capsys.readouterr().err
 
 
 def test_a_weight_that_has_changed_its_shape_goes_back_with_all_the_others(capsys):
@@ -246,7 +279,7 @@ def test_a_weight_that_has_changed_its_shape_goes_back_with_all_the_others(capsy
     prune_in_place(run.train_to(60), 3)
     extra.data = torch.ones(3)
     assert same(run.train_to(63).weights(), good)
-    assert "so that is undone too" in capsys.readouterr().err
+    assert "is undone too" in capsys.readouterr().err
 
 
 def test_a_high_loss_at_its_last_update_does_not_take_back_a_change():

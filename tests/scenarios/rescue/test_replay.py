@@ -88,8 +88,9 @@ def test_a_rewind_of_one_weight_is_replayed_and_loses_no_update(daemon, tmp_path
         return run.train_to(100)
 
     export = exported(daemon, run := trained(), tmp_path / "export.json")
-    (incident,) = (one for one in daemon.control.why() if "no other weight" in one.message + one.outcome)
+    (incident,) = (one for one in daemon.control.why() if "goes back alone" in one.message + one.outcome)
     assert incident.lost_updates == 0
+    assert "to step 50" in incident.title
     assert same(trained(replay=export).state(), run.state())
 
 
