@@ -54,6 +54,7 @@ _AFTER_CHANGE = 3  # losses that may show what the script's change has done
 _CREEP = 0.4  # of the usual margin: under a cut, a slow rise this high is trouble too
 _ABRUPT = 1000  # margins: no rate takes a calm loss this far in one update
 _FIRST_LOOK, _YOUNG = 10, 50  # updates
+_LARGE_LOSS = 20.0  # above any untrained model's cross-entropy
 _STOOD_DOWN = 1000  # readings
 
 
@@ -321,13 +322,14 @@ class Policy:
             return False
         if self._trial is not None or reading.looked == self._judged_at:  # no update has made this leap
             return False
-        has_come_back = self.memory.proofs > 0
+        has_come_back = self.memory.proofs > 0 and self.memory.clock <= self.memory.soon_until
         if reading.loss is None:
             return has_come_back
         baseline = self.memory.baseline
         at_first = self.memory.new_data[-1][1] if self.memory.new_data else baseline.start
         has_risen = baseline.count > 0 and reading.loss >= 2 * max(at_first, baseline.level)
-        return (damage.is_widespread or has_come_back) and not has_risen
+        has_large_targets = max(at_first, baseline.level, reading.loss) > _LARGE_LOSS
+        return ((damage.is_widespread and has_large_targets) or has_come_back) and not has_risen
 
     def _is_insisted_on(self, reading: Reading, damage: Damage) -> bool:
         """The script writes again what a rewind has undone, as with a mask, and the loss does not mind."""

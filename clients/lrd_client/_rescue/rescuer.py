@@ -15,7 +15,7 @@ from lrd._records.export import Export
 from lrd.protocol import Action, Evidence, RescueEvent
 from lrd_client._actions.runner import ActionRunner
 from lrd_client._actions.saving import FindDamage
-from lrd_client._callback import Callback, Groups, RunContext, StepCall
+from lrd_client._callback import Callback, RunContext, StepCall
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
 from lrd_client._rescue import scaler
@@ -36,6 +36,7 @@ from lrd_client._rescue.snapshots import Snapshots
 from lrd_client._torch import averaged, deepspeed
 from lrd_client._torch.compiler import uncompiled
 from lrd_client._torch.members import Members
+from lrd_client._torch.rates import Groups
 
 _LOSS_DUE = 100  # readings
 _HOPELESS_WITH_ROLLOUTS = 5000  # updates. One NaN reward spoils all that its rollout is used for

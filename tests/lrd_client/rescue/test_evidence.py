@@ -252,6 +252,14 @@ def test_damage_in_a_head_that_has_only_just_been_added_is_mended(delay):
     assert largest(run) < 5
 
 
+def test_a_leap_of_several_tensors_soon_after_a_change_is_not_taken_for_learning():
+    run = Patient().train_to(60)
+    run.model[3].reset_parameters()
+    run.train_to(66)
+    run.model[0].weight.data[0, 0] = run.model[0].bias.data[1] = 3e4  # the loss does not rise
+    assert largest(run.train_to(130)) < 5
+
+
 def test_a_load_stays_beside_older_damage():
     run = Patient().train_to(53)
     run.model[0].weight.data[0, 0] = 3e4
