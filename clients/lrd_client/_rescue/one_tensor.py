@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lrd_client._rescue.finite import STATISTICS
 from lrd_client._rescue.writes import WILD
 from lrd_client._torch.backup import is_plain, overwrite
 from lrd_client._torch.readback import local
 
 _MOMENTUM = "exp_avg", "momentum_buffer"
+_THROWN_OFF = 100  # times the old statistics
 
 
 class OneTensor:
@@ -34,6 +36,14 @@ class OneTensor:
             for weight, entry in table.items():
                 if isinstance(entry, dict):
                     _hold_zeros(weight, [entry.get(name) for name in _MOMENTUM])
+
+
+def goes_along(module: nn.Module, name: str, old: Tensor) -> bool:
+    """Whether a buffer goes back too. A BatchNorm that is not training has only what the script gave it."""
+    if name not in STATISTICS or (present := module._buffers[name]) is None:
+        return False
+    limit = _THROWN_OFF * max([1, *old.abs().flatten().tolist()])
+    return module.training or bool((local(present).abs() > limit).any())
 
 
 def _kind(tensor: Tensor) -> object:

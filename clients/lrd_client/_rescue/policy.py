@@ -74,6 +74,7 @@ class Policy:
         self._wants_look = False
         self._changed_at: int | None = None  # the step of the first snapshot with the script's latest change
         self._after_change = 0
+        self._was_high = False  # the loss, just before that change
         self._high: list[Reading] = []  # the latest, if they are above the limit
         self._rate_before_high = 0.0  # the last that has surely acted before the first of them
         self._non_finite = 0  # in a row
@@ -213,10 +214,12 @@ class Policy:
         self.memory.baseline, self.memory.detector = snapshot.baseline, snapshot.detector.copy()
         self._stale, self._high = _STALE, []
         self._changed_at = self._unfelt = None
+        self._was_high = False
 
     # What the script does on purpose
 
     def _follow_change(self, step: int) -> list[Order]:
+        self._was_high |= bool(self._high)
         self._changed_at, self._after_change, self._high = step, _AFTER_CHANGE, []
         if (trial := self._trial) is None:
             return []
@@ -250,7 +253,7 @@ class Policy:
         self._sound = step
         if self._changed_at is not None and self._changed_at <= min(step, self.kept[-1].step):
             self.kept.drop_before(self._changed_at)
-            self._changed_at = None
+            self._changed_at, self._was_high = None, False
 
     def _take_as_usual(self, step: int, baseline: LossBaseline, loss: float, noise: float) -> list[Order]:
         memory = self.memory
@@ -300,7 +303,7 @@ class Policy:
             return False
         if damage.weight is None or reading.bad or self._non_finite or self._high or self.withholds:
             return False
-        if self._rate_has_risen(2) or self.memory.proofs + 1 >= MOST_REWINDS:
+        if self._was_high or self._rate_has_risen(2) or self.memory.proofs + 1 >= MOST_REWINDS:
             return False
         return reading.loss is None or not self.memory.baseline.is_ruin(reading.loss)
 
@@ -328,7 +331,7 @@ class Policy:
         baseline = self.memory.baseline
         at_first = self.memory.new_data[-1][1] if self.memory.new_data else baseline.start
         has_risen = baseline.count > 0 and reading.loss >= 2 * max(at_first, baseline.level)
-        has_large_targets = max(at_first, baseline.level, reading.loss) > _LARGE_LOSS
+        has_large_targets = (at_first if baseline.count else reading.loss) > _LARGE_LOSS
         return ((damage.is_widespread and has_large_targets) or has_come_back) and not has_risen
 
     def _is_insisted_on(self, reading: Reading, damage: Damage) -> bool:

@@ -11,9 +11,8 @@ from torch.nn.parameter import is_lazy
 from lrd_client._rescue.attributes import attributes_of, restore_attributes
 from lrd_client._rescue.averages import Averaged, Averages
 from lrd_client._rescue.copies import Copier, Copy, Parts, await_copies, paired, restored, size_of
-from lrd_client._rescue.finite import STATISTICS
 from lrd_client._rescue.frozen import FrozenWeights
-from lrd_client._rescue.one_tensor import OneTensor
+from lrd_client._rescue.one_tensor import OneTensor, goes_along
 from lrd_client._rescue.sharing import Sharing, Split
 from lrd_client._rescue.skip import NO_STATE, Written
 from lrd_client._torch import averaged
@@ -225,7 +224,7 @@ class Snapshots:
             if path not in modules or name not in (buffers := modules[path]._buffers):
                 continue
             module = modules[path]
-            if only_statistics and not (name in STATISTICS and module.training):
+            if only_statistics and not goes_along(module, name, saved.values):
                 continue
             # A cache that has grown stays, since a plain attribute may record its length.
             is_cache = name in getattr(module, "_non_persistent_buffers_set", ())

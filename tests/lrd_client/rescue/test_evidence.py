@@ -260,6 +260,33 @@ def test_a_leap_of_several_tensors_soon_after_a_change_is_not_taken_for_learning
     assert largest(run.train_to(130)) < 5
 
 
+def test_nor_is_one_whose_loss_came_in_time_to_be_taken_for_the_changes_own():
+    run = Patient(corrupt=[62]).train_to(60)
+    run.model[1].weight.data.mul_(0.9)
+    run.train_to(62).model[3].bias.data[0] = 3e4
+    assert largest(run.train_to(130)) < 5
+
+
+def test_damage_that_had_raised_the_loss_before_a_change_may_have_spread():
+    run = Patient()
+    run.hook.record = lambda loss, record=run.hook.record: record(loss=2.5 if run.passes > 60 else loss)
+    good = run.train_to(50).weights()
+    run.train_to(60).model[0].weight.data[0, 0] = 3e4
+    prune_in_place(run.train_to(63), 3)
+    assert same(run.train_to(68).weights(), good)
+
+
+def test_statistics_that_the_script_has_loaded_stay_unless_they_are_the_damaged_ones():
+    run = Patient()
+    run.model[2].copies = target, frozen = nn.ModuleList(nn.BatchNorm1d(16) for _ in range(2)).eval()
+    run.train_to(53).model[0].weight.data[0, 0] = 3e4
+    target.load_state_dict(run.train_to(60).model[1].state_dict())
+    frozen.running_var.fill_(7)
+    run.train_to(70)
+    assert target.running_var.max() < 5
+    assert frozen.running_var.min() == 7
+
+
 def test_a_load_stays_beside_older_damage():
     run = Patient().train_to(53)
     run.model[0].weight.data[0, 0] = 3e4
