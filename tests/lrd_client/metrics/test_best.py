@@ -11,6 +11,7 @@ import torch
 from lrd import Refused
 from lrd.protocol import Best, bests, direction_of, with_direction
 from lrd_client import Rescue, attach
+from lrd_client._rescue.orders import Rewind
 from support.trainer import Trainer
 
 OVERFITTED = [2.0, 1.4, 1.2, 1.4, 1.6, 1.9, 2.2]
@@ -94,7 +95,7 @@ def test_a_rewind_takes_back_only_what_came_after_its_snapshot():
     oldest, *_, latest = (step for step in hook._session.run_state.snapshots if 0 < step < 200)
     effects = hook._callbacks[-1]._effects
     for to_step in oldest, latest:  # the second undoes a part of the first
-        effects.rewind(200, 0, to_step, "by command")
+        effects.rewind(200, 0, Rewind(to_step, "by command"))
         effects.record()
         evaluated = to_step // 5 * 5
         assert best(hook) == {
