@@ -80,6 +80,11 @@ class Agreement:
         return self._ranks.rank == 0 and self._proposed is None
 
     @property
+    def longest_delay(self) -> int:
+        """Among ranks at one step: the syncs that bring a proposal, if an earlier one is still on its way."""
+        return 2 if self._reader is None else 3
+
+    @property
     def resizes(self) -> bool:
         """Whether the pace has changed so much that the interval should too, which takes a proposal."""
         return self._fitting_interval() != self.sync_interval

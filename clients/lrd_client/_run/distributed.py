@@ -52,6 +52,7 @@ class DistributedDecider:
         self._agreement = Agreement(ranks, step, encode(self._rank_rate))
         self._store_group = StoreGroup(self._agreement, ranks.rank, ranks.size)
         self._cut_off = False
+        self._syncs_due = 0  # at the first update after a pause
         # Only rank 0 uses the rest.
         self._fastest: RankRate | None = None
         self._uneven = False
@@ -72,7 +73,8 @@ class DistributedDecider:
 
     def poll_soon(self, step: int) -> None:
         self.next_poll = step
-        self._guarded(self._propose)
+        self._syncs_due = self._agreement.longest_delay
+        self._guarded(lambda: self._propose(after_pause=True))
 
     def open(self, in_force: Decision, *, has_news: bool) -> None:
         """Rank 0's first proposal, which the others wait for. `in_force` is what all began with.
@@ -85,7 +87,7 @@ class DistributedDecider:
         self._guarded(lambda: self._propose(first=True))
 
     def poll(self, step: int) -> Decision | None:
-        """The decision that holds from `step` on, if there is a new one."""
+        """A new decision that holds from `step` on, if any. More may follow while `next_poll` is `step`."""
         if self._agreement.is_destroyed:
             self.next_poll = math.inf
             return self._own.poll(step)
@@ -128,13 +130,14 @@ class DistributedDecider:
             if decision.gather is not None:
                 self._rank_rate = rank_rate
                 agreement.post_rate(decision.gather, encode(rank_rate))
-        self.next_poll = step + agreement.sync_interval
+        self._syncs_due = max(0, self._syncs_due - 1)
+        self.next_poll = step if self._syncs_due else step + agreement.sync_interval
         self._gather_began = self._gather_began[0] + 1, self._gather_began[1]
         self._propose()
 
-    def _propose(self, *, first: bool = False) -> None:
+    def _propose(self, *, first: bool = False, after_pause: bool = False) -> None:
         agreement, in_force = self._agreement, self._in_force
-        if not agreement.may_propose:
+        if not (agreement.may_propose or (after_pause and self._ranks.rank == 0)):
             return
         fastest = None
         if always := agreement.check_missing() or first:  # a rank that came late has yet to learn the lineage

@@ -189,21 +189,29 @@ class Session(RunContext):
             self.recorder.poll(step)
         for callback in self._callbacks:
             callback.before_poll(step)
-        if (decision := self._decider.poll(step)) is not None:
-            changed = self._obey(decision, step) or changed
-            if decision.calls:
-                for call in decision.calls:
-                    # A checkpoint may bring back a waiting call whose override an operator has ended since.
-                    ended = call.id in self._change_log.tombstones.ended
-                    self.held.obey(replace(call, adds=None) if ended else call, step)
-                self.calls.obeyed(decision.calls)
-                changed = True
-            asked = (*decision.asked, *(action for call in decision.calls for action in call.actions))
-            for callback in self._callbacks if asked or decision.override_set else ():
-                callback.on_news(decision.override_set, asked, step)
+        changed = self._take_decision(step) or changed
+        while self._decider.next_poll <= step:  # after a pause, several may be on their way
+            changed = self._take_decision(step) or changed
         if self._decider.missing_ranks != self.run_state.missing_ranks:
             self.publish(missing_ranks=self._decider.missing_ranks)
         return changed or cut != self._progress.cut
+
+    def _take_decision(self, step: int) -> bool:
+        """True if there was one, and the rates need a new plan."""
+        if (decision := self._decider.poll(step)) is None:
+            return False
+        changed = self._obey(decision, step)
+        if decision.calls:
+            for call in decision.calls:
+                # A checkpoint may bring back a waiting call whose override an operator has ended since.
+                ended = call.id in self._change_log.tombstones.ended
+                self.held.obey(replace(call, adds=None) if ended else call, step)
+            self.calls.obeyed(decision.calls)
+            changed = True
+        asked = (*decision.asked, *(action for call in decision.calls for action in call.actions))
+        for callback in self._callbacks if asked or decision.override_set else ():
+            callback.on_news(decision.override_set, asked, step)
+        return changed
 
     def plan(self, step: int, beneath: list[float]) -> Plan:
         if self.obstacle is not None:

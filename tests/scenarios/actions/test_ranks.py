@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from lrd import Control
 from lrd_client._actions import all_ranks
+from lrd_client._ranks import agreement
 from lrd_client._torch import workers
 from scenarios.actions import job
 from scenarios.actions.job import Job, calls, ends, forked, pid_of
@@ -124,6 +125,21 @@ def test_a_pause_trips_no_time_out_and_leaves_the_weights_as_a_twins(daemon, tmp
     print("share of a core on each rank:", [f"{share:.2%}" for share in shares])
     slack = 5 / os.sysconf("SC_CLK_TCK")  # CPU time comes in ticks, and the ranks take a moment to settle
     assert max(shares) < 0.01 + slack / seconds
+
+
+@pytest.mark.parametrize("reads_ahead", [False, True])
+def test_a_rate_set_in_a_pause_holds_from_the_next_update(daemon, tmp_path, monkeypatch, reads_ahead):
+    # Rank 0 then always has an earlier proposal on its way when the pause begins.
+    monkeypatch.setattr(agreement.Agreement, "resizes", True)
+    if reads_ahead:
+        monkeypatch.setattr(agreement, "_MANY_RANKS", 2)
+    with forked(3, lambda: Job(tmp_path).train()):
+        under_way(tmp_path, 3)
+        step = daemon.control.pause().step
+        daemon.control.set(0, wait=False)
+        daemon.control.unpause()
+        last = daemon.control.stop(at="+40").step
+    assert ends(tmp_path) == [[last, weights] for _, weights in twin(tmp_path, 3, step)]
 
 
 def assert_resumes_as_a_twin(folder, size):
