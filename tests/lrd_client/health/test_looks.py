@@ -290,10 +290,8 @@ def test_a_healthy_run_raises_nothing(kind):
     assert (events(hook), monitor(hook).seen[:14]) == ([], "weights finite")
 
 
-@pytest.mark.trainers
-# Where the targets grow, so does the loss, and that is `diverged` until a new stage is announced.
-@pytest.mark.parametrize("name", [name for name in healthy_runs.KINDS if "targets that grow" not in name])
-def test_looks_find_nothing_in_any_healthy_kind_of_training(name):
+def watched(name):
+    """The closed hook of one kind of run."""
     hooks = []
 
     def guard(model, optimizers):
@@ -303,6 +301,28 @@ def test_looks_find_nothing_in_any_healthy_kind_of_training(name):
     torch.manual_seed(0)
     healthy_runs.KINDS[name](guard)
     hooks[0].close()
+    return hooks[0]
+
+
+# In these the script itself raises the loss over tenfold. That is `diverged` unless it announces a new stage.
+WRITES_THAT_RAISE_THE_LOSS = {"classes are masked": "2.bias", "a codebook is filled from the data": "codes"}
+CALM = [
+    name
+    for name in healthy_runs.KINDS
+    if "targets that grow" not in name and name not in WRITES_THAT_RAISE_THE_LOSS
+]
+
+
+@pytest.mark.trainers
+@pytest.mark.parametrize("name", CALM)
+def test_looks_find_nothing_in_any_healthy_kind_of_training(name):
+    hook = watched(name)
     by_loss_alone = {"loss", "usual_loss", "since"}
-    assert [f for f in found(hooks[0]) if f.evidence and set(f.evidence.numbers) - by_loss_alone] == []
-    assert monitor(hooks[0]).seen.startswith("weights finite")
+    assert [f for f in found(hook) if f.evidence and set(f.evidence.numbers) - by_loss_alone] == []
+    assert monitor(hook).seen.startswith("weights finite")
+
+
+@pytest.mark.trainers
+@pytest.mark.parametrize(("name", "tensor"), WRITES_THAT_RAISE_THE_LOSS.items())
+def test_a_write_that_raises_the_loss_is_named_as_the_cause(name, tensor):
+    assert [f.evidence.tensor for f in found(watched(name)) if f.event == "diverged"] == [tensor]

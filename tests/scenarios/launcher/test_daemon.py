@@ -42,7 +42,8 @@ def test_ten_launches_at_once_start_one_daemon_that_holds_nothing_of_theirs(laun
     assert (said.count("started a daemon"), "daemon did not" in said) == (1, False), said
     pid = int((home / "lock").read_text())
     assert f"(pid {pid})" in said
-    assert (home / "lrd.log").read_text().count("daemon_ready") == 1
+    # A launch goes on once the socket listens, which is before the daemon logs that it is ready.
+    assert until(lambda: (home / "lrd.log").read_text().count("daemon_ready")) == 1
     assert os.getsid(pid) not in [os.getsid(0), *(job.pid for job in jobs)]
     assert Path(f"/proc/{pid}/cwd").resolve() == Path("/")
     assert lrctl("runs").returncode == 0

@@ -71,7 +71,7 @@ def test_it_rescues_a_real_run_and_leaves_the_users_own_alone(daemon, demo, trai
     assert re.search("rate ┌─+1─+2─+3─+┐", output)
 
     second_act = output.partition("Act two")[2]
-    for words in "back to step 275: the loss rose", "scale 0.5", "end of scale", "a gradient was not finite":
+    for words in "back to step 275: the loss rose", "scale 0.01", "end of scale", "a gradient was not finite":
         assert words in second_act
     unguarded, guarded, last = map(float, re.findall(r"([\d.]+) (?:unguarded|rescued)", second_act))
     assert last < guarded < 0.85 * unguarded
