@@ -40,6 +40,14 @@ class Memory(Struct, omit_defaults=True):
     uncut_rate: float = 0.0  # the run's own rate at the last cut
     new_data: tuple[tuple[int, float], ...] = ()  # the last two changes of data: when, and to what loss
 
+    def expect_trouble_soon(self) -> None:
+        self.soon_until = max(self.soon_until, self.clock + SOON)
+
+    @property
+    def is_soon(self) -> bool:
+        """Trouble now would count as the last one come back."""
+        return self.clock <= self.soon_until
+
     def divide_rates(self, ranks: int) -> None:
         baseline = self.baseline
         self.baseline = replace(baseline, rate=baseline.rate / ranks, peak_rate=baseline.peak_rate / ranks)
@@ -79,7 +87,7 @@ class Cuts:
     @property
     def is_wary(self) -> bool:
         """The slow harm of a rate that is still too high must not become usual."""
-        return self._memory.factor < 1 and self._memory.clock <= self._memory.soon_until
+        return self._memory.factor < 1 and self._memory.is_soon
 
     def leap_has_harmed(self, smooth: float) -> bool:
         """While the higher rate lasts, a somewhat higher loss may be the price of a better end."""
@@ -101,7 +109,7 @@ class Cuts:
 
     def begin_trouble(self, before: LossBaseline) -> None:
         memory = self._memory
-        if memory.clock > memory.soon_until:
+        if not memory.is_soon:
             memory.strikes = memory.proofs = 0
             memory.eased = False
             memory.sound_rate = before.peak_rate
@@ -171,7 +179,7 @@ class Cuts:
         memory.eased = True
         memory.strikes = 1
         memory.ease_at = None if memory.factor == 1 else memory.clock + memory.calm_for
-        memory.soon_until = max(memory.soon_until, memory.clock + SOON)
+        memory.expect_trouble_soon()
         return [Scale(memory.factor, f"the run is calm, at a loss of {baseline.smooth:.4g}")]
 
     def _has_warmed_up(self, rate: float) -> bool:

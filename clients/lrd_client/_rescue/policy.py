@@ -312,7 +312,7 @@ class Policy:
         memory, snapshot = self.memory, self.kept.at_or_before(self._sound)
         self.cuts.begin_trouble(snapshot.baseline)
         memory.proofs += 1
-        memory.soon_until = max(memory.soon_until, memory.clock + SOON)
+        memory.expect_trouble_soon()
         self.kept.drop_after(snapshot.step)
         self._judged_at, self._unfelt = step, None
         self._follow_change(step + 1)
@@ -325,7 +325,7 @@ class Policy:
             return False
         if self._trial is not None or reading.looked == self._judged_at:  # no update has made this leap
             return False
-        has_come_back = self.memory.proofs > 0 and self.memory.clock <= self.memory.soon_until
+        has_come_back = self.memory.proofs > 0 and self.memory.is_soon
         if reading.loss is None:
             return has_come_back
         baseline = self.memory.baseline
@@ -374,7 +374,7 @@ class Policy:
         if memory.proofs + 1 >= MOST_REWINDS:
             return self._give_up(snapshot, f"{why}, after {memory.proofs} rewinds in a row", evidence)
         memory.proofs += 1
-        memory.soon_until = max(memory.soon_until, memory.clock + SOON)
+        memory.expect_trouble_soon()
         self._go_back(snapshot)
         self._trial = Trial(snapshot, why, evidence, memory.clock, is_proven=True, blames_rate=blames_rate)
         return [Rewind(snapshot.step, why, evidence)]
@@ -442,7 +442,7 @@ class Policy:
         if self._rate_has_risen(2) and not is_new_phase:
             return HIGH
         climbs = loss - level > 2 * (first - level)
-        is_back = self.cuts.is_wary or (memory.strikes > 0 and memory.clock <= memory.soon_until)
+        is_back = self.cuts.is_wary or (memory.strikes > 0 and memory.is_soon)
         has_grown = memory.clock <= self._grown_at + (len(self._high) + 1) * self._loss_gap
         return memory.patience + (0 if climbs or is_back or has_grown else _UNEXPLAINED)
 

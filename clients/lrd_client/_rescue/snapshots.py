@@ -195,7 +195,7 @@ class Snapshots:
         """`only` is a place among the optimizers' weights. The model's other tensors then stay as they are,
         but for BatchNorm's statistics."""
         snapshot = self._arrived(step)
-        weights = self._contents().weights
+        weights = all_weights = self._contents().weights
         if only is not None:
             weights = {id(weight): weight for weight in weights_of(self._members)[only : only + 1]}
         alone = [] if only is None else list(map(OneTensor, weights.values()))
@@ -215,7 +215,7 @@ class Snapshots:
         for state, other in zip(states, self._also, strict=True):
             other.load_state_dict(state)
         for one in alone:
-            one.finish(self._contents().weights.values(), self._members.state_tables)
+            one.finish(all_weights.values(), self._members.state_tables)
         torch.clear_autocast_cache()
 
     def _restore_buffers(self, snapshot: _Snapshot, *, only_statistics: bool) -> None:

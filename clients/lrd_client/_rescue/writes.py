@@ -149,12 +149,8 @@ class ScriptWrites:
             if not (wait or is_here or write.step < step or len(self.waiting) > _MOST_WAITING):
                 break
             self.waiting.popleft()
-            counted = self._unusual("counted", comparison.counted, write.step)
-            pairs = _altered(comparison)
-            altered = self._unusual("altered", set(pairs), write.step)
-            if self._is_deliberate(comparison._replace(counted=counted), pairs, altered):
-                is_tame = bool(altered) and not any(_has_grown(pairs[name]) for name in altered)
-                found.append(write._replace(counted=self._ids(counted), is_tame=is_tame))
+            if (deliberate := self._if_deliberate(comparison)) is not None:
+                found.append(deliberate)
         return found
 
     def counted_lately(self, step: int) -> frozenset[int]:
@@ -166,21 +162,28 @@ class ScriptWrites:
         pairs = zip(self._places, self._tensors, strict=True)
         return frozenset(id(tensor) for place, tensor in pairs if place.name in names)
 
-    def _is_deliberate(self, comparison: _Comparison, pairs: dict[str, Tensor], altered: set[str]) -> bool:
+    def _if_deliberate(self, comparison: _Comparison) -> Write | None:
         write, replaced, counted, sampled, _, is_first = comparison
+        pairs = _altered(comparison)
         replaced = self._unusual("replaced", replaced, write.step)
+        counted = self._unusual("counted", counted, write.step)
+        altered = self._unusual("altered", set(pairs), write.step)
         # A load stands out even among writes that come at every update.
         is_load = self._unusual("loaded", set(map(str, write.loaded)), write.step)
         if is_first or not (replaced or counted or altered or is_load):
-            return False
-        if replaced or is_load:
-            return True
-        if not altered:  # if most were written and show no change, they were put back, as after an average
-            trained = [self._places[index].name for index in self._chosen if self._are_trained[index]]
-            return len(counted.intersection(trained)) <= max(len(trained) / 2, 1)
-        uncounted = altered - counted
-        weights = [pairs[place.name] for place, _ in sampled if place.is_weight and place.name in uncounted]
-        return not weights or not _has_grown(torch.cat(weights, 1))
+            return None
+        if not (replaced or is_load):
+            uncounted = altered - counted
+            weights = [pairs[one.name] for one, _ in sampled if one.is_weight and one.name in uncounted]
+            if (weights and _has_grown(torch.cat(weights, 1))) or (not altered and self._are_most(counted)):
+                return None
+        is_tame = bool(altered) and not any(_has_grown(pairs[name]) for name in altered)
+        return write._replace(counted=self._ids(counted), is_tame=is_tame)
+
+    def _are_most(self, names: set[str]) -> bool:
+        """If most weights were written and show no change, they were put back, as after an average."""
+        trained = [self._places[index].name for index in self._chosen if self._are_trained[index]]
+        return len(names.intersection(trained)) > max(len(trained) / 2, 1)
 
     def _unusual(self, kind: str, names: set[str], step: int) -> set[str]:
         unusual = {name for name in names if step - self._last.get((kind, name), -_ROUTINE - 1) > _ROUTINE}
