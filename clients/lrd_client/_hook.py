@@ -1,4 +1,4 @@
-"""The hook's public face, and its life cycle: attaching, saving, loading and closing."""
+"""The hook's life cycle: attaching, saving, loading and closing."""
 
 import json
 import multiprocessing.util
@@ -8,32 +8,20 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, Self, SupportsFloat, Unpack
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from lrd import protocol
 from lrd._errors import Refused
 from lrd._net import exit_status
 from lrd._net.exit_status import Cause
 from lrd._records import checkpoint
 from lrd._records.checkpoint import SavedState
-from lrd._text import plain
 from lrd.chain import Chain
 from lrd.chain._internal import Progress
-from lrd.control import (
-    Knobs,
-    Ramp,
-    Timing,
-    id_argument,
-    rate_argument,
-    scalar_argument,
-    scale_request,
-    set_request,
-)
-from lrd.protocol import Abilities, KnobOwner, KnobValue, Reply
+from lrd.protocol import Abilities
 from lrd_client._actions.all_ranks import Functions
 from lrd_client._actions.runner import ActionRunner
 from lrd_client._callback import HookParts
@@ -41,31 +29,25 @@ from lrd_client._daemon.action_state import ActionState
 from lrd_client._daemon.reporter import ExitState
 from lrd_client._features import callbacks_for
 from lrd_client._features.whereabouts import Whereabouts
-from lrd_client._knobs.declared import Knob, Value, checked
 from lrd_client._knobs.registry import KnobRegistry
 from lrd_client._log import log
 from lrd_client._ranks.group import RankGroup
-from lrd_client._recorder import Recording, scalar
 from lrd_client._rescue.replay import ReplayedRescue
 from lrd_client._rescue.settings import JOIN, unsupported
 from lrd_client._run import ending, resume
-from lrd_client._run.calls import OwnCommand
 from lrd_client._run.naming import DefaultName
 from lrd_client._run.options import Options
 from lrd_client._run.preamble import Preamble
 from lrd_client._run.session import Session
 from lrd_client._run.startup import Startup
 from lrd_client._saved_hook import SavedHook
-from lrd_client._step import own_changes
+from lrd_client._steering import Steering
 from lrd_client._step.attachment import Attachment
 from lrd_client._step.stepper import Stepper
 from lrd_client._torch import averaged, distributed_checkpoint
-from lrd_client._torch.compiler import uncompiled
 from lrd_client._torch.members import Members
 from lrd_client._torch.optimizers import own_counter
-from lrd_client._torch.rates import checked_rates
 
-_LONGEST_REASON = 200
 _open: dict[int, "Hook"] = {}  # by the id of each optimizer
 
 
@@ -77,13 +59,11 @@ def open_hooks() -> "list[Hook]":
     return list(dict.fromkeys(_open.values()))
 
 
-class Hook(Recording):
+class Hook(Steering):
     """Steers one run. `attach` makes it. It closes itself at exit, or with its optimizer.
 
     Call it from the thread that trains.
     """
-
-    _stepper: Stepper
 
     def __init__(
         self,
@@ -148,99 +128,6 @@ class Hook(Recording):
             self._undo.append(weakref.finalize(optimizer, self._close_unasked).detach)
         # A forked multiprocessing worker runs no atexit handlers, only these.
         self._undo.append(multiprocessing.util.Finalize(None, self._close_unasked, exitpriority=0).cancel)
-
-    @property
-    def step_count(self) -> int:
-        """How many updates the run has made, which is also the step of the next one."""
-        return self._stepper.step
-
-    @property
-    def lr(self) -> float:
-        """The rate of the fastest group in the last update."""
-        return max(self.lrs, default=0.0)
-
-    @property
-    def lrs(self) -> list[float]:
-        """Each group's rate in the last update. Before the first, its un-overridden rate."""
-        session = self._session
-        if session.shared_state.last[2] or self._members.first is None:
-            return list(session.shared_state.last[2])
-        baseline = session.baseline
-        if baseline.chained:
-            return baseline.chain_rates(self.step_count)
-        return checked_rates(self._members.param_groups)
-
-    @property
-    def knobs(self) -> dict[str, KnobValue]:
-        """Every knob's value in the last update, to log beside `lr`. Where groups differ, the largest."""
-        return self._knobs.last_values(self.step_count)
-
-    def knob(
-        self, name: str, default: Value, *, min: float | None = None, max: float | None = None
-    ) -> Knob[Value]:
-        """Declare a value that `lrctl set NAME=VALUE` can change. Read it as `.value`, wherever it is used.
-
-        `default` gives its type: float, int or bool. A value outside `min` and `max` is refused.
-        """
-        return self._declare(name, default, min, max, "script")
-
-    def run_actions(self) -> None:
-        """Carry out the actions that are due, and wait here during a pause.
-
-        Call it on every rank, where a checkpoint would be right: after `scheduler.step()`.
-        """
-        stepper = self._stepper
-        if stepper.tracker.is_open:  # tested here, since the call would cost as much as all the rest
-            stepper.end_open_step()
-        state = self._action_state
-        step = stepper.step
-        if step == state.called_at and not stepper.paused:
-            self._actions.called_again(step)
-        state.called_at = step
-        if step >= state.due and not stepper.paused:
-            self._actions.run_due()
-
-    @property
-    def should_stop(self) -> bool:
-        """Whether a stop has been carried out, so that the script is to leave its loop."""
-        if not self._action_state.abilities.reads_should_stop:
-            self._actions.show(reads_should_stop=True)
-        return self._actions.executor.should_stop
-
-    def new_stage(self, reason: str) -> None:
-        """Say that the loss changes on purpose from here on, as with harder data. It ends a `diverged`."""
-        if not isinstance(reason, str) or not reason.strip():
-            raise Refused("a new stage needs a reason", 'Give one: hook.new_stage("the second data mix").')
-        if not self._stepper.paused:
-            self._actions.new_stage(plain(reason[:_LONGEST_REASON]))
-
-    def record_metric(self, value: SupportsFloat) -> None:
-        """Feed the chain's plateau link. A cut that follows applies from the next update."""
-        metric = scalar(value, "metric")
-        if not self._stepper.paused:
-            self._session.record_metric(metric)
-
-    # The script's own changes take `lrd.Control`'s arguments. They need no daemon, never wait, and raise only
-    # for a bad argument. They hold from the next update, and of several ranks only rank 0's calls count.
-
-    def set(self, lr: float | str | None = None, *, knobs: Knobs = None, **options: Unpack[Timing]) -> Reply:
-        """Use the rate `lr`, and these `knobs` by name. The reply's `id` is for `clear`."""
-        return self._change(set_request(lr, knobs), options)
-
-    def scale(
-        self, factor: float | str | None = None, *, knobs: Knobs = None, **options: Unpack[Timing]
-    ) -> Reply:
-        """Multiply whatever rate lies beneath by `factor`, and each of `knobs` by its own factor."""
-        return self._change(scale_request(factor, knobs), options)
-
-    def cooldown(self, length: int | str, to: float | str = 0.0, **options: Unpack[Timing]) -> Reply:
-        """Ramp to the rate `to` over `length`, and hold it. The run does not stop."""
-        command = protocol.Cooldown(length=scalar_argument(length, "length"), to=rate_argument(to))
-        return self._change(command, options)
-
-    def clear(self, id: str | None = None, **options: Unpack[Ramp]) -> Reply:
-        """End the script's override `id`, its overrides of that knob, or all of them. An operator's stay."""
-        return self._change(protocol.Clear(override=id_argument(id)), options)
 
     def before_step(self) -> None:
         """Set the rates for an update that runs no step hooks, such as a CUDA graph's `replay()`."""
@@ -308,13 +195,6 @@ class Hook(Recording):
     def join_process_group(self) -> Any:
         return self._ranks.process_group or dist.group.WORLD
 
-    @uncompiled
-    def _change(
-        self, command: OwnCommand, options: Mapping[str, Any] | None = None, maker: protocol.Maker = "script"
-    ) -> Reply:
-        command = own_changes.checked(command, options or {})
-        return own_changes.ask(self._stepper, self._session, command, maker)
-
     # For lrd's own finder and callbacks.
 
     @property
@@ -324,11 +204,6 @@ class Hook(Recording):
     @property
     def _chain(self) -> Chain | None:
         return self._options.chain
-
-    def _declare(
-        self, name: str, default: Value, low: float | None, high: float | None, owner: KnobOwner
-    ) -> Knob[Value]:
-        return self._knobs.declare(checked(name, default, low, high, owner), self.step_count)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
