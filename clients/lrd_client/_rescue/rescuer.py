@@ -25,6 +25,7 @@ from lrd_client._rescue.checker import Checker
 from lrd_client._rescue.cuts import Memory
 from lrd_client._rescue.effects import Effects
 from lrd_client._rescue.finite import beside
+from lrd_client._rescue.for_actions import ActionRewinds
 from lrd_client._rescue.memory import Room, size_text
 from lrd_client._rescue.orders import Order, Reading, Resume, Rewind, Scale
 from lrd_client._rescue.policy import Policy
@@ -119,6 +120,9 @@ class Rescuer(Callback):
         self._backlog = Backlog(self._policy)
         self._by_hand = ByHand(run, self._checker.watch, self._snapshots, self._policy.kept)
         self._effects = Effects(run, self._snapshots, self._checker, self._actions, self._rest_averages)
+        self._for_actions = ActionRewinds(
+            run, self._policy, self._backlog, self._checker, self._snapshots, self._effects, self._by_hand
+        )
         self._started = self._is_checked = self._skipping = self._has_just_ended = False
         self._open: int | None = None  # the step whose update has begun
         self._passes = 0  # that a GradScaler has left out since the last update
@@ -145,32 +149,12 @@ class Rescuer(Callback):
         return saved
 
     def rewind(self, action: Action, find_damage: FindDamage) -> int:
-        """By command."""
-        to_step = self._by_hand.choose(action, find_damage)
-        self._effects.try_again()
-        self._go_back(to_step, "by command")
-        # After other health, the losses must show that the trouble is over.
-        if self.run.shared_state.health_monitor.detector().health == "ok":
-            self._effects.expect_another_loss()
-        return to_step
+        return self._for_actions.by_command(action, find_damage, self._passes)
 
     def rewind_before_save(self, damage: str | None, find_damage: FindDamage) -> int | None:
-        """A checkpoint outlives the snapshots, so it must not hold what a rescue would soon take back."""
-        step = self.run.step
-        if not self._started or self._replayed.covers(step):
+        if not self._started or self._replayed.covers(self.run.step):
             return None
-        self._backlog.catch_up()
-        doubt = self._policy.doubt(latest := self._checker.latest(step, self.run.store_group))
-        why = damage or (None if self._effects.rewound_at == step else doubt)
-        if why is not None and damage is None and (order := self._policy.rewind_one_now(step, latest)):
-            return self._rewind(order._replace(why=f"before a save, as {why}"))
-        if why is None or (to_step := self._first_sound(self._policy.trusted(), find_damage)) is None:
-            return None
-        was_over = self._policy.is_over
-        undone = self._policy.what_else_is_undone(to_step, latest.changed)
-        self._go_back(to_step, f"before a save, as {why}{undone}")
-        self._policy.is_over = was_over
-        return to_step
+        return self._for_actions.before_save(damage, find_damage, self._passes)
 
     def on_record(self, values: Mapping[str, Any]) -> None:
         if self.automatic:
@@ -369,20 +353,6 @@ class Rescuer(Callback):
     def _knows_of_a_loss(self) -> bool:
         """A new stage may just have begun, or the launcher has said why there is none."""
         return bool(self.run.run_state.no_loss) or math.isfinite(self.run.recorded().get("loss", math.nan))
-
-    def _go_back(self, to_step: int, why: str) -> int:
-        self._backlog.catch_up()
-        self._policy.go_back_to(to_step)
-        return self._rewind(Rewind(to_step, why))
-
-    def _rewind(self, order: Rewind) -> int:
-        self._effects.rewind(self.run.step, self._passes, order)
-        self._snapshots.retain(self._policy.kept.steps)
-        self._effects.record()
-        return order.to_step
-
-    def _first_sound(self, steps: list[int], find_damage: FindDamage) -> int | None:
-        return next((step for step in steps if find_damage(self._snapshots.copies(step)) is None), None)
 
     def _scaler_steps(self, grad_scaler: Any, optimizer: Any, call: Callable[[], Any]) -> Any:
         first = next(iter(getattr(optimizer, "param_groups", ())), None)
