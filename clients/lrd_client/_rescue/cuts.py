@@ -12,6 +12,7 @@ from lrd._health.detector import Detector
 from lrd_client._rescue.orders import Order, Scale
 
 HIGH = 4  # losses in a row that are an opinion
+MOST_REWINDS = 10  # in a row, each soon after the last
 SOON, _CALM = 200, 40  # readings
 _LEAP = 16  # times the rate before
 _MOST_UNDONE = 1024  # a rate that is further off shows a broken script, which a person should see
@@ -47,6 +48,11 @@ class Memory(Struct, omit_defaults=True):
     def is_soon(self) -> bool:
         """Trouble now would count as the last one come back."""
         return self.clock <= self.soon_until
+
+    @property
+    def is_last_proof(self) -> bool:
+        """One more, and rescue gives up."""
+        return self.proofs + 1 >= MOST_REWINDS
 
     def divide_rates(self, ranks: int) -> None:
         baseline = self.baseline

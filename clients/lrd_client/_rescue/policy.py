@@ -21,9 +21,9 @@ from msgspec.structs import replace
 
 from lrd._health.baseline import LossBaseline
 from lrd._health.detector import Detector
-from lrd._health.early_ruin import SMALL
 from lrd.protocol import Evidence
-from lrd_client._rescue.cuts import HIGH, SOON, Cuts, Memory
+from lrd_client._rescue.cuts import HIGH, MOST_REWINDS, SOON, Cuts, Memory
+from lrd_client._rescue.opinion import SELDOM, Opinion
 from lrd_client._rescue.orders import (
     CHANGE_UNDONE,
     AcceptLeap,
@@ -41,20 +41,15 @@ from lrd_client._rescue.orders import (
 )
 from lrd_client._rescue.snapshot_index import SnapshotIndex, SnapshotInfo
 from lrd_client._rescue.trial import JUDGED, Trial
+from lrd_client._rescue.weight_leaps import WeightLeaps
 
 NON_FINITE, HOPELESS = 10, 100  # updates in a row
-MOST_REWINDS = 10  # in a row, each soon after the last
 _MOST_HIGH = 40  # losses in a row
-_UNEXPLAINED = 21  # more of them, if nothing points to the weights
 _PROBATION = 100  # updates in which a leap of the rate may show its harm
-_AT_ONCE = 10  # updates after a trial
 _STALE = 2  # readings that may still be about the old weights: one is read late, and one recorded late
-_SELDOM = 4  # readings between two losses, beyond which a trial would cost too much
 _AFTER_CHANGE = 3  # losses that may show what the script's change has done
 _CREEP = 0.4  # of the usual margin: under a cut, a slow rise this high is trouble too
-_ABRUPT = 1000  # margins: no rate takes a calm loss this far in one update
-_FIRST_LOOK, _YOUNG = 10, 50  # updates
-_LARGE_LOSS = 20.0  # above any untrained model's cross-entropy
+_FIRST_LOOK = 10  # updates
 _STOOD_DOWN = 1000  # readings
 
 
@@ -67,6 +62,8 @@ class Policy:
         self.is_over = False
         self.hopeless = HOPELESS
         self.cuts = Cuts(self.memory)
+        self._opinion = Opinion(self.memory, self.cuts, self._rate_has_risen)
+        self._leaps = WeightLeaps(self.memory)
         self._trial: Trial | None = None
         self._stale = 0
         self._calm = 0  # the last step with a loss near the usual
@@ -75,15 +72,8 @@ class Policy:
         self._changed_at: int | None = None  # the step of the first snapshot with the script's latest change
         self._after_change = 0
         self._was_high = False  # the loss, just before that change
-        self._high: list[Reading] = []  # the latest, if they are above the limit
-        self._rate_before_high = 0.0  # the last that has surely acted before the first of them
         self._non_finite = 0  # in a row
-        self._judged_at = -1  # the step at which the last trial ended
         self._unfelt: Damage | None = None  # beside a change. The next loss must show that it does no harm
-        self._undone: str | None = None  # the tensor of the last proof, if the script had written it
-        self._young_from = 0  # the step at which the run began, or last met a new task
-        self._grown_at = self._loss_at = -SOON  # on the clock
-        self._loss_gap = SOON
 
     @property
     def withholds(self) -> bool:
@@ -92,12 +82,14 @@ class Policy:
     @property
     def is_quiet(self) -> bool:
         """No trouble, cut or change is being followed."""
-        is_busy = self._high or self._non_finite or self._stale or self._after_change or self.withholds
+        is_busy = (
+            self._opinion.high or self._non_finite or self._stale or self._after_change or self.withholds
+        )
         return not (is_busy or self.cuts.leap) and self._changed_at is None and self.memory.factor == 1
 
     @property
     def suspects(self) -> bool:
-        return bool(self._high)
+        return bool(self._opinion.high)
 
     def take_wish_to_look(self) -> bool:
         wish, self._wants_look = self._wants_look, False
@@ -112,10 +104,7 @@ class Policy:
         memory = self.memory
         memory.clock += 1
         self._wants_look |= memory.clock == _FIRST_LOOK  # to see the optimizers' state while it is sound
-        if reading.loss is not None:
-            self._loss_gap, self._loss_at = memory.clock - self._loss_at, memory.clock
-        if reading.grown:
-            self._grown_at = memory.clock
+        self._opinion.follow(reading)
         if self.is_over:
             return []
         orders = self._begin_stage(step) if reading.new_stage else []
@@ -138,15 +127,16 @@ class Policy:
 
     def doubt(self, latest: Reading) -> str | None:
         """Why the present weights may be ruined, though `decide` would want more readings to be sure."""
-        if latest.damage is not None and not self._is_learning(latest, latest.damage):
-            return latest.damage.text
+        damage, in_trial = latest.damage, self._trial is not None
+        if damage is not None and not self._leaps.is_learning(latest, damage, in_trial=in_trial):
+            return damage.text
         if self.withholds or latest.changed or latest.new_stage:
             return None
         if self._after_change or self._changed_at is not None:
             return None
-        loss = self._high[-1].loss if latest.loss is None and self._high else latest.loss
-        if loss is not None and self._is_high(loss):
-            return f"the loss rose from {self.memory.baseline.level:.4g} to {loss:.4g}"
+        loss = self._opinion.high[-1].loss if latest.loss is None and self._opinion.high else latest.loss
+        if loss is not None and self._opinion.is_high(loss):
+            return self._rise_to(loss)
         return None
 
     def rewind_one_now(self, step: int, latest: Reading) -> Rewind | None:
@@ -181,14 +171,14 @@ class Policy:
         if self.cuts.leap and reading.step >= self.cuts.leap.step + _PROBATION:
             self.cuts.leap = None
         if loss is None:
-            self._calm = self._calm if memory.baseline.count and not self._is_seldom else reading.step
+            self._calm = self._calm if memory.baseline.count and not self._opinion.is_seldom else reading.step
         elif orders := self._watch(step, reading, loss):
             return orders
         if memory.factor == 1:
-            return [] if self._high else self.keep(step)
+            return [] if self._opinion.high else self.keep(step)
         baseline = memory.baseline
         creeps = self.cuts.is_wary and baseline.smooth > baseline.level + 2 * baseline.noise
-        if self._high or creeps:
+        if self._opinion.high or creeps:
             return self.cuts.end_if_needless()
         return [*(self.cuts.end_if_needless() or self.cuts.ease()), *self.keep(step)]
 
@@ -212,15 +202,15 @@ class Policy:
     def _go_back(self, snapshot: SnapshotInfo) -> None:
         self.kept.drop_after(snapshot.step)
         self.memory.baseline, self.memory.detector = snapshot.baseline, snapshot.detector.copy()
-        self._stale, self._high = _STALE, []
+        self._stale, self._opinion.high = _STALE, []
         self._changed_at = self._unfelt = None
         self._was_high = False
 
     # What the script does on purpose
 
     def _follow_change(self, step: int) -> list[Order]:
-        self._was_high |= bool(self._high)
-        self._changed_at, self._after_change, self._high = step, _AFTER_CHANGE, []
+        self._was_high |= bool(self._opinion.high)
+        self._changed_at, self._after_change, self._opinion.high = step, _AFTER_CHANGE, []
         if (trial := self._trial) is None:
             return []
         self._trial = None
@@ -237,9 +227,9 @@ class Policy:
         memory.sound_loss = 0.0
         self.cuts.leap = None
         self.kept[:] = [self._info(snapshot.step) for snapshot in self.kept]
-        self._high = []
+        self._opinion.high = []
         self._stale = _STALE
-        self._young_from = step
+        self._leaps.young_from = step
         if trial is None:
             return []
         self._trial = None
@@ -257,7 +247,7 @@ class Policy:
 
     def _take_as_usual(self, step: int, baseline: LossBaseline, loss: float, noise: float) -> list[Order]:
         memory = self.memory
-        self._young_from = step
+        self._leaps.young_from = step
         memory.baseline = replace(baseline, smooth=loss, level=loss, noise=max(baseline.noise, noise))
         memory.detector = Detector()
         self.cuts.leap = None
@@ -268,7 +258,7 @@ class Policy:
 
     def _face_damage(self, step: int, reading: Reading, damage: Damage) -> list[Order]:
         has_waited, self._unfelt = self._unfelt is not None, None
-        if self._is_learning(reading, damage) or self._is_insisted_on(reading, damage):
+        if self._leaps.is_meant(reading, damage, in_trial=self._trial is not None):
             return [AcceptLeap(), *(self._follow_change(step + 1) if reading.changed else ())]
         self.cuts.follow(reading.step, reading.rate)
         if reading.changed:
@@ -277,20 +267,20 @@ class Policy:
         if is_alone and not has_waited:
             self._unfelt = damage
             return []
-        self._undone = damage.evidence.tensor if damage.is_written else None
+        self._leaps.undone = damage.evidence.tensor if damage.is_written else None
         if is_alone:
             return [self._rewind_one(step, damage)]
         self._non_finite = 0
         why = damage.text
-        if reading.loss is not None and self._is_high(reading.loss):
-            self._high.append(reading)
-        if self._high:
-            why = f"the loss rose from {self.memory.baseline.level:.4g} to {self._high_loss():.4g}, and {why}"
-        blames_rate = self._may_be_the_rate(damage)
+        if reading.loss is not None and self._opinion.is_high(reading.loss):
+            self._opinion.high.append(reading)
+        if self._opinion.high:
+            why = f"{self._rise_to(self._opinion.high_loss())}, and {why}"
+        blames_rate = self._opinion.may_be_the_rate(damage)
         snapshot = self._trusted() if blames_rate else self.kept.at_or_before(self._sound)
         if damage.is_written and not blames_rate:
             why += ". The script has written it; if that was meant, write it with load_state_dict"
-        loss = self._high_loss() if self._high else reading.loss
+        loss = self._opinion.high_loss() if self._opinion.high else reading.loss
         evidence = self._evidence(snapshot, loss, damage.evidence)
         return self._rewind_on_proof(snapshot, why, evidence, blames_rate=blames_rate)
 
@@ -301,9 +291,9 @@ class Policy:
         """A whole rewind would undo a change, and nothing says that the damage has spread from its tensor."""
         if not (reading.changed or self._lacks_change(self.kept.at_or_before(self._sound).step)):
             return False
-        if damage.weight is None or reading.bad or self._non_finite or self._high or self.withholds:
+        if damage.weight is None or reading.bad or self._non_finite or self._opinion.high or self.withholds:
             return False
-        if self._was_high or self._rate_has_risen(2) or self.memory.proofs + 1 >= MOST_REWINDS:
+        if self._was_high or self._rate_has_risen(2) or self.memory.is_last_proof:
             return False
         return reading.loss is None or not self.memory.baseline.is_ruin(reading.loss)
 
@@ -314,46 +304,10 @@ class Policy:
         memory.proofs += 1
         memory.expect_trouble_soon()
         self.kept.drop_after(snapshot.step)
-        self._judged_at, self._unfelt = step, None
+        self._leaps.judged_at, self._unfelt = step, None
         self._follow_change(step + 1)
         evidence = self._evidence(snapshot, None, damage.evidence)
         return Rewind(snapshot.step, damage.text, evidence, damage.weight)
-
-    def _is_learning(self, reading: Reading, damage: Damage) -> bool:
-        """To fit a new task with large targets, weights must grow very fast, and the loss does not rise."""
-        if not damage.is_finite or reading.step > self._young_from + _YOUNG:
-            return False
-        if self._trial is not None or reading.looked == self._judged_at:  # no update has made this leap
-            return False
-        has_come_back = self.memory.proofs > 0 and self.memory.is_soon
-        if reading.loss is None:
-            return has_come_back
-        baseline = self.memory.baseline
-        at_first = self.memory.new_data[-1][1] if self.memory.new_data else baseline.start
-        has_risen = baseline.count > 0 and reading.loss >= 2 * max(at_first, baseline.level)
-        has_large_targets = (at_first if baseline.count else reading.loss) > _LARGE_LOSS
-        return ((damage.is_widespread and has_large_targets) or has_come_back) and not has_risen
-
-    def _is_insisted_on(self, reading: Reading, damage: Damage) -> bool:
-        """The script writes again what a rewind has undone, as with a mask, and the loss does not mind."""
-        if not damage.is_written or self._undone is None or damage.evidence.tensor != self._undone:
-            return False
-        if reading.loss is None or self.memory.baseline.is_ruin(reading.loss):
-            return False
-        is_at_once = self._trial is not None or reading.step < self._judged_at + _AT_ONCE
-        return is_at_once or self.memory.proofs + 1 >= MOST_REWINDS
-
-    def _may_be_the_rate(self, damage: Damage) -> bool:
-        """Damage that a rate causes comes after a rise of the rate, or builds up over several updates."""
-        baseline = self.memory.baseline
-        if self._rate_has_risen(2):
-            return True
-        if self._is_seldom or math.isinf(baseline.margin):  # the loss cannot tell
-            return damage.is_widespread
-        if not self._high:
-            return False
-        first, *later = ((high.loss or 0.0) - baseline.level for high in self._high)
-        return first < _ABRUPT * baseline.margin and max(later, default=0.0) > 10 * first
 
     def _face_non_finite(self, step: int) -> list[Order]:
         if NON_FINITE != self._non_finite < self.hopeless:
@@ -371,7 +325,7 @@ class Policy:
         memory = self.memory
         self.cuts.begin_trouble(snapshot.baseline)
         why += self.what_else_is_undone(snapshot.step)
-        if memory.proofs + 1 >= MOST_REWINDS:
+        if memory.is_last_proof:
             return self._give_up(snapshot, f"{why}, after {memory.proofs} rewinds in a row", evidence)
         memory.proofs += 1
         memory.expect_trouble_soon()
@@ -400,57 +354,12 @@ class Policy:
 
     # Opinion
 
-    @property
-    def _is_seldom(self) -> bool:
-        return max(self._loss_gap, self.memory.clock - self._loss_at) > _SELDOM
-
     def _rate_has_risen(self, times: float) -> bool:
         """Beyond any that the run had borne before the trouble."""
         return bool(self.kept) and 0 < times * self._trusted().baseline.peak_rate < self.cuts.rate
 
-    def _is_high(self, loss: float) -> bool:
-        """Whether it lies far above the usual, in a way that says something about the weights."""
-        memory, baseline = self.memory, self.memory.baseline
-        if loss <= baseline.level + baseline.margin:
-            return False
-        if self._rate_has_risen(4 if self._is_seldom else 2) or self.cuts.is_wary:
-            return memory.detector.minimised
-        if self._is_seldom or memory.clock < memory.stood_down_until:
-            return False
-        lately = [level for when, level in memory.new_data if memory.clock < when + 10 * SOON]
-        if len(lately) > 1 and loss <= max(lately) + baseline.margin:  # data that comes and goes
-            return False
-        # A GAN's or a critic's loss climbs and falls again, and a policy's starts near 0 and rises.
-        is_sudden = baseline.smooth < baseline.level + baseline.margin / 2
-        return is_sudden and (baseline.has_fallen or abs(baseline.start) >= SMALL)
-
-    def _high_loss(self) -> float:
-        return median(high.loss or 0.0 for high in self._high[-HIGH:])
-
-    def _patience(self) -> int:
-        """How many high losses in a row are worth a trial.
-
-        New data makes the loss jump too, and loses the updates that a trial withholds. So unless something
-        points to the weights, it waits to see whether the run learns its way down.
-        """
-        memory, level = self.memory, self.memory.baseline.level
-        if self._is_seldom:
-            return 2
-        first, loss = self._high[0].loss or 0.0, self._high_loss()
-        # A new phase brings its data and its rate together. Its first loss is high already, and then falls.
-        is_new_phase = 2 * self._rate_before_high < self.cuts.rate and loss < first
-        if self._rate_has_risen(2) and not is_new_phase:
-            return HIGH
-        climbs = loss - level > 2 * (first - level)
-        is_back = self.cuts.is_wary or (memory.strikes > 0 and memory.is_soon)
-        has_grown = memory.clock <= self._grown_at + (len(self._high) + 1) * self._loss_gap
-        return memory.patience + (0 if climbs or is_back or has_grown else _UNEXPLAINED)
-
-    def _is_healing(self) -> bool:
-        baseline, loss = self.memory.baseline, self._high_loss()
-        rise = median(high.loss or 0.0 for high in self._high[:HIGH]) - baseline.level
-        has_fallen = loss < baseline.level + rise * 3 / 4 and not baseline.is_ruin(loss)
-        return len(self._high) > _UNEXPLAINED and has_fallen
+    def _rise_to(self, loss: float) -> str:
+        return f"the loss rose from {self.memory.baseline.level:.4g} to {loss:.4g}"
 
     def _watch(self, step: int, reading: Reading, loss: float) -> list[Order]:
         memory, is_wary = self.memory, self.cuts.is_wary
@@ -461,22 +370,21 @@ class Policy:
             self._after_change -= 1
             if is_above and not self._rate_has_risen(2):
                 return self._take_as_usual(step, baseline, loss, (loss - baseline.level) / 5)
-        if is_above and self._is_high(loss):
-            self._rate_before_high = self._rate_before_high if self._high else self.cuts.previous_rate
-            self._high.append(reading)
-            self._wants_look |= len(self._high) == 2
-            if len(self._high) < self._patience() or self._changed_at is not None:
+        if is_above and self._opinion.is_high(loss):
+            self._opinion.add_high(reading)
+            self._wants_look |= len(self._opinion.high) == 2
+            if len(self._opinion.high) < self._opinion.patience() or self._changed_at is not None:
                 return []
-            if not self._is_healing():
-                why = f"the loss rose from {baseline.level:.4g} to {self._high_loss():.4g}"
-                return self._rewind_on_opinion(step, self._trusted(), why, self._high_loss())
-            self._high.pop()  # it is taken in below, with the others
+            if not self._opinion.is_healing():
+                high = self._opinion.high_loss()
+                return self._rewind_on_opinion(step, self._trusted(), self._rise_to(high), high)
+            self._opinion.high.pop()  # it is taken in below, with the others
         if is_above and memory.clock < memory.stood_down_until:
             memory.stood_down_until = memory.clock + _STOOD_DOWN
-        for seen in (reading,) if is_wary else (*self._high, reading):
+        for seen in (reading,) if is_wary else (*self._opinion.high, reading):
             after = memory.baseline.warily_after if is_wary else memory.baseline.after
             memory.baseline = after(seen.loss or 0.0, seen.rate)
-        self._high, smooth = [], memory.baseline.smooth
+        self._opinion.high, smooth = [], memory.baseline.smooth
         # A cut lowers the loss, and easing it gives that back. Only a loss above the old one shows harm.
         creeps = is_wary and smooth > max(baseline.level, memory.sound_loss) + _CREEP * baseline.margin
         if (creeps or self.cuts.leap_has_harmed(smooth)) and self._changed_at is None:
@@ -519,11 +427,11 @@ class Policy:
             trial.losses.append(loss)
         is_suspect, finite = self.cuts.rate_is_suspect, trial.finite
         is_plain = not is_suspect and trial.is_plainly_bad()
-        longest = _STALE + JUDGED * (1 if self._is_seldom else _SELDOM)
+        longest = _STALE + JUDGED * (1 if self._opinion.is_seldom else SELDOM)
         if not is_plain and len(trial.losses) < JUDGED and self.memory.clock < trial.began + longest:
             return []
         self._trial = None
-        self._judged_at = step
+        self._leaps.judged_at = step
         self._wants_look |= trial.is_proven
         if not (trial.does_well(mostly=bool(self.cuts.leap)) or (is_suspect and finite == trial.losses)):
             return self._accept_data(trial, step, finite)
